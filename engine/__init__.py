@@ -1,0 +1,1 @@
+"""Everything between a request and its scores: validation, scheduling, caching and the model."""

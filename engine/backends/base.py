@@ -1,0 +1,186 @@
+"""The seam between the engine and a device.
+
+Every back end keeps the same-bits rule: an output row depends only on its own input row (and, in attention,
+on the cached rows at earlier positions), never on the row count, its place in the batch, tiling or slot numbers.
+
+Tensors are 2-D with contiguous rows unless a shape is given, and indices are int32.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One step's tokens, packed. A tile is a run of rows at consecutive positions of one sequence.
+
+    Padding rows belong to no tile, write to slot 0, which nothing reads, and may hold any value, NaN included.
+    """
+
+    token_ids: Tensor  # [rows]
+    positions: Tensor  # [rows]
+    slots: Tensor  # [rows] Where each row's key and value go.
+    lanes: Tensor  # [rows] Each row's sequence, as a row of `slot_table`.
+    tile_starts: Tensor  # [tiles]
+    tile_sizes: Tensor  # [tiles] At most `Backend.tile_rows`; 0 for padding.
+    slot_table: Tensor  # [lanes, max_model_len] The slot of each position.
+
+
+@dataclass(frozen=True)
+class Linear:
+    """A weight matrix in the layout of the back end that made it."""
+
+    out_features: int
+    in_features: int
+    gated: bool  # The matrix is `out_features` gate rows, then as many up rows; the result is silu(gate) * up.
+    weight: Tensor
+    bias: Tensor | None  # float32
+
+
+@dataclass(frozen=True)
+class Attention:
+    """One layer's attention settings."""
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    scale: float
+    window: int = 0  # A row sees this many positions, its own included; 0 is all.
+    softcap: float = 0.0  # Scaled scores become softcap * tanh(score / softcap); 0 is off.
+    rotary: Tensor | None = None  # float32 [positions, head_dim]: cosines, then sines. Pairs are (i, i + half).
+    query_norm: Tensor | None = None  # float32 [head_dim] RMS weights, applied per head before the rotation.
+    key_norm: Tensor | None = None
+    norm_eps: float = 0.0
+
+
+class Summary(NamedTuple):
+    """Per row of logits. A logprob is `(logit - peak) - log_sum`, in float32 and in that order."""
+
+    peak: Tensor  # [rows] The largest logit.
+    log_sum: Tensor  # [rows] log(sum(exp(logit - peak)))
+    entropy: Tensor  # [rows] In nats; unspecified unless asked for.
+    logit: Tensor  # [rows] The target's.
+    rank: Tensor  # [rows] The target's, from 1. Ties go to the lower id, here and in `top_ids`.
+    top_ids: Tensor  # [rows, k]
+    top_logits: Tensor  # [rows, k]
+
+
+class Controls(NamedTuple):
+    """Per-row sampling settings, each [rows]."""
+
+    temperature: Tensor  # float32; 0 takes the largest logit and truncates nothing.
+    min_p: Tensor  # float32
+    top_k: Tensor  # int32; 0 is off.
+    top_p: Tensor  # float32; 1 is off.
+    uniform: Tensor  # float64 in [0, 1)
+
+
+class Backend(ABC):
+    device: torch.device
+    dtype: torch.dtype  # Of the weights.
+    activation_dtype: torch.dtype  # Of every matmul input. Sums, the residual and logits are float32.
+
+    overlap = False  # Launch the next step before reading this one.
+    default_batched_tokens = 512
+    default_sequences = 256
+    head_chunk_bytes = 32 << 20  # Of logits that exist at once.
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device = device
+        self.dtype = self.activation_dtype = dtype
+        self.cache_dtype = torch.float32 if dtype == torch.float32 else torch.float16
+
+    # Storage. Addresses never change once made, so captured steps survive a weight update.
+
+    def new_linear(self, out_features: int, in_features: int, *, bias: bool = False, gated: bool = False) -> Linear:
+        rows = out_features * (2 if gated else 1)
+        weight = self.empty(rows, in_features, dtype=self.dtype)
+        return Linear(out_features, in_features, gated, weight, self.empty(rows) if bias else None)
+
+    def load_linear(self, layer: Linear, weight: Tensor, bias: Tensor | None = None) -> None:
+        """Fill `layer` from [rows, in_features] and [rows] tensors of any float type, on any device."""
+        layer.weight.copy_(weight)
+        if layer.bias is not None and bias is not None:
+            layer.bias.copy_(bias)
+
+    def new_cache(self, slots: int, kv_heads: int, head_dim: int) -> Tensor:
+        """One layer's keys and values, in a layout that only this back end reads. It starts uninitialised."""
+        return self.empty(kv_heads, slots, 2, head_dim, dtype=self.cache_dtype)
+
+    def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device=self.device)
+
+    # The model's operations. They write into `out`, and are all that `capture` may record.
+
+    @abstractmethod
+    def embed(self, table: Linear, token_ids: Tensor, out: Tensor) -> None:
+        """Copy rows of the table's matrix into float32 `out`."""
+
+    @abstractmethod
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor) -> None:
+        """From float32 `x` and `weight` to `activation_dtype`."""
+
+    @abstractmethod
+    def linear(self, x: Tensor, layer: Linear, out: Tensor, *, accumulate: bool = False) -> None:
+        """`out` is float32, or `activation_dtype` for a gated layer. `accumulate` adds to what it holds."""
+
+    @abstractmethod
+    def attend(self, qkv: Tensor, layer: Attention, cache: Tensor, batch: Batch, out: Tensor) -> None:
+        """Normalise and rotate, write every row's key and value, and only then attend causally.
+
+        The order matters: a row may read slots that another sequence's rows fill in this same call.
+        `qkv` is float32 [rows, (heads + 2 * kv_heads) * head_dim] and may be overwritten.
+        `out` is `activation_dtype` [rows, heads * head_dim]. Values beyond `cache_dtype` saturate.
+        """
+
+    # The head's operations, on float32 logits [rows, V] that may hold -inf. They leave the logits unchanged,
+    # and return ids within the vocabulary whatever the logits hold.
+
+    @abstractmethod
+    def summarize(self, logits: Tensor, targets: Tensor, k: int, *, entropy: bool = False) -> Summary:
+        """`k` is 0 to V. A target of -1 stands for the best token."""
+
+    @abstractmethod
+    def sample(self, logits: Tensor, controls: Controls) -> tuple[Tensor, Tensor]:
+        """Return each row's drawn id, and its cutoff: the kept tokens are those with `logit >= cutoff`.
+
+        Weights are exp((logit - peak) / temperature). min_p, top_k and top_p truncate in that order, each
+        on what the last one kept, and a tie with a kept token is kept. The draw is the first id at which the
+        running sum of kept weights, in id order, exceeds `uniform` times their total.
+        """
+
+    # Running steps.
+
+    def tile_rows(self, heads_per_kv_head: int) -> int:
+        """The most rows in one attention tile."""
+        return 64
+
+    def bucket(self, rows: int) -> int | None:
+        """The padded row count whose captured step serves `rows`, or None to run it uncaptured."""
+        return None
+
+    def capture(self, step: Callable[[], object]) -> Callable[[], object]:
+        """Return a cheap replay of the operations that `step` issues. Capturing may or may not run them."""
+        return step
+
+    def upload(self, array: NDArray[Any]) -> Tensor:
+        """Start copying to the device. The caller leaves `array` unchanged afterwards."""
+        return torch.from_numpy(array)
+
+    def download(self, tensor: Tensor) -> NDArray[Any]:
+        """Start copying to the host. The caller leaves `tensor` unchanged; the array is valid after a fence."""
+        return tensor.numpy()
+
+    def fence(self) -> Callable[[], object]:
+        """Return a call that blocks until all work issued so far has finished."""
+        return lambda: None
+
+    @abstractmethod
+    def cache_budget(self, worst_step: Callable[[], object], utilization: float) -> int:
+        """The bytes that the cache may take. `worst_step` runs the largest step, for those that measure it."""

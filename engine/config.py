@@ -1,0 +1,36 @@
+"""The settings that `logitd serve`, `logitd score` and `LLM` share. A field's description is its help text."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+LogprobsMode = Literal["raw_logprobs", "processed_logprobs", "raw_logits", "processed_logits"]
+
+
+class EngineConfig(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    model: str = Field("HuggingFaceTB/SmolLM2-360M-Instruct", description="a hub name or a folder")
+    revision: str | None = Field(None, description="the hub branch, tag or commit")
+    load_format: Literal["auto", "dummy"] = Field("auto", description="dummy draws random weights, for benchmarks")
+    device: str = Field("auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$", description="auto, cpu, cuda or cuda:N")
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = Field(
+        "auto", description="the weights' type; auto keeps the checkpoint's, float32 is reference precision"
+    )
+
+    max_model_len: int | None = Field(None, ge=1, description="the longest context; by default the model's")
+    max_num_seqs: int | None = Field(None, ge=1, description="sequences that run at once")
+    max_num_batched_tokens: int | None = Field(None, ge=1, description="the token budget of one step")
+    kv_cache_tokens: int | None = Field(None, ge=1, description="the cache's size; by default from free memory")
+    gpu_memory_utilization: float = Field(0.9, gt=0, le=1, description="the share of the GPU's memory to use")
+    enable_prefix_caching: bool = Field(True, description="keep keys, values and scores for later requests")
+
+    enable_logprob: bool = Field(True, description="off refuses every request for logprobs")
+    max_logprobs: int = Field(-1, ge=-1, description="the ceiling on all three counts; -1 is the vocabulary size")
+    logprobs_mode: LogprobsMode = Field("raw_logprobs", description="the default for the request field")
+
+    chat_template: str | None = Field(None, description="a Jinja file, or the template itself")
+    trust_special_tokens: bool = Field(False, description="parse special tokens typed inside chat messages")
+    generation_config: Literal["off", "auto"] = Field(
+        "off", description="auto takes omitted sampling values from the model's generation_config.json"
+    )

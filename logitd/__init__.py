@@ -1,0 +1,1 @@
+"""logitd: logprobs from language models."""

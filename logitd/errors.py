@@ -1,0 +1,26 @@
+"""The one exception tree. It imports nothing, so every layer may raise from it."""
+
+
+class LogitdError(Exception):
+    """The base of every error that logitd raises on purpose."""
+
+
+class InvalidRequestError(LogitdError, ValueError):
+    """A caller's mistake. `param` is the field at fault, spelt as the caller sent it."""
+
+    def __init__(self, message: str, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+        self.code = code
+
+
+class StartupError(LogitdError, ValueError):
+    """A model or a setting that cannot be served. The message is one line that says what to do."""
+
+
+class OverloadedError(LogitdError):
+    """The queue or the result memory is full; the same request may succeed later."""
+
+
+class EngineError(LogitdError, RuntimeError):
+    """The engine failed while it served a valid request."""

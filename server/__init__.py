@@ -1,0 +1,1 @@
+"""HTTP only: routes, request models, reply encoding, streams and logs."""
