@@ -1,0 +1,345 @@
+"""Each back end's operations against the reference, and the same bits whatever the batch."""
+
+from dataclasses import replace
+from itertools import pairwise
+from math import inf, nan
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from logitd.engine.backends.base import Attention, Batch, Controls
+from logitd.engine.backends.reference import ReferenceBackend
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def reference_for(backend):
+    reference = ReferenceBackend(torch.device("cpu"), backend.dtype)
+    reference.cache_dtype = backend.cache_dtype
+    return reference
+
+
+def poisoned(backend, *shape, dtype=torch.float32):
+    return backend.empty(*shape, dtype=dtype).fill_(nan)
+
+
+def integers(backend, values):
+    return torch.as_tensor(values, dtype=torch.int32).to(backend.device)
+
+
+def assert_rounded(actual, expected, slack=2e-5):
+    """Equal but for one rounding to the result's type, and `slack` for the float32 sums before it."""
+    assert_close(actual.float(), expected.float(), rtol=torch.finfo(actual.dtype).eps + slack, atol=slack)
+
+
+def assert_same(actual, expected):
+    assert_close(actual, expected, rtol=0, atol=0)
+
+
+# Embedding, norm and matmul
+
+
+def test_embed(backend):
+    weight, ids = torch.randn(1003, 72), [0, 1002, 17, 17, 500]
+    table = backend.new_linear(*weight.shape)
+    backend.load_linear(table, weight)
+    out = poisoned(backend, len(ids), 72)
+    backend.embed(table, integers(backend, ids), out)
+    assert_same(out.cpu(), weight[ids].to(backend.dtype).float())
+
+
+def run_norm(backend, x, weight, dtype):
+    out = poisoned(backend, *x.shape, dtype=dtype)
+    backend.rms_norm(x.to(backend.device), weight.to(backend.device), 1e-5, out)
+    return out.cpu()
+
+
+@pytest.mark.parametrize("width", [8, 100, 576, 5000])
+def test_rms_norm(backend, width):
+    x, weight = torch.randn(5, width) * torch.tensor([0, 1e-3, 1, 30, 1e5])[:, None], torch.randn(width)
+    whole = run_norm(backend, x, weight, backend.activation_dtype)
+    assert_rounded(whole, run_norm(reference_for(backend), x, weight, torch.float32))
+    assert_same(run_norm(backend, x[3:4].clone(), weight, backend.activation_dtype), whole[3:4])
+
+
+def random_linear(backends, out_features, in_features, bias=False, gated=False):
+    rows = out_features * (2 if gated else 1)
+    weight, offsets = torch.randn(rows, in_features) / in_features**0.5, torch.randn(rows) if bias else None
+    layers = [backend.new_linear(out_features, in_features, bias=bias, gated=gated) for backend in backends]
+    for backend, layer in zip(backends, layers, strict=True):
+        backend.load_linear(layer, weight, offsets)
+    return layers
+
+
+def run_linear(backend, x, layer, residual=None):
+    """The last row of the buffer is a guard: nothing may write there."""
+    dtype = backend.activation_dtype if layer.gated else torch.float32
+    buffer = poisoned(backend, len(x) + 1, layer.out_features, dtype=dtype)
+    if residual is not None:
+        buffer[:-1] = residual
+    backend.linear(x.to(backend.device, copy=True), layer, buffer[:-1], accumulate=residual is not None)
+    assert buffer[-1].isnan().all()
+    return buffer[:-1].cpu()
+
+
+@pytest.mark.parametrize("form", ["plain", "bias", "accumulate", "bias accumulate", "gated", "gated bias"])
+@pytest.mark.parametrize(("rows", "out_features", "in_features"), [(1, 64, 64), (7, 37, 51), (70, 200, 264)])
+def test_linear(backend, form, rows, out_features, in_features):
+    reference = reference_for(backend)
+    layer, plain = random_linear([backend, reference], out_features, in_features, "bias" in form, "gated" in form)
+    x = torch.randn(rows, in_features).to(backend.activation_dtype)
+    residual = torch.randn(rows, out_features) if "accumulate" in form else None
+    reference.activation_dtype = torch.float32
+    assert_rounded(run_linear(backend, x, layer, residual), run_linear(reference, x, plain, residual))
+
+
+@pytest.mark.parametrize(("out_features", "in_features"), [(50257, 8), (24, 4100)])
+def test_linear_wide_and_deep(backend, out_features, in_features):
+    reference = reference_for(backend)
+    layer, plain = random_linear([backend, reference], out_features, in_features)
+    x = torch.randn(3, in_features).to(backend.activation_dtype)
+    assert_rounded(run_linear(backend, x, layer), run_linear(reference, x, plain))
+
+
+@pytest.mark.parametrize("form", ["bias accumulate", "gated"])
+@pytest.mark.parametrize(("out_features", "in_features"), [(136, 200), (64, 1024)])
+def test_linear_same_bits(backend, form, out_features, in_features):
+    (layer,) = random_linear([backend], out_features, in_features, "bias" in form, "gated" in form)
+    x = torch.randn(600, in_features).to(backend.activation_dtype)
+    residual = torch.randn(600, out_features) if "accumulate" in form else None
+    whole = run_linear(backend, x, layer, residual)
+    for start, count in [(599, 1), (3, 2), (11, 17), (100, 33), (5, 65), (301, 130), (1, 257)]:
+        rows = slice(start, start + count)
+        assert_same(run_linear(backend, x[rows], layer, None if residual is None else residual[rows]), whole[rows])
+
+
+def test_linear_keeps_a_nan_row_to_itself(backend):
+    (layer,) = random_linear([backend], 40, 50)
+    x = torch.randn(5, 50).to(backend.activation_dtype)
+    clean = run_linear(backend, x, layer)
+    x[[1, 3]] = nan
+    assert_same(run_linear(backend, x, layer)[::2], clean[::2])
+
+
+# Attention
+
+
+def attention(heads, kv_heads, head_dim, *, rotary=True, norm=False, **settings):
+    angles = torch.rand(2048, head_dim // 2) * 7
+    return Attention(
+        heads,
+        kv_heads,
+        head_dim,
+        scale=head_dim**-0.5,
+        rotary=torch.cat([angles.cos(), angles.sin()], dim=1) if rotary else None,
+        query_norm=torch.rand(head_dim) + 0.5 if norm else None,
+        key_norm=torch.rand(head_dim) + 0.5 if norm else None,
+        norm_eps=1e-6,
+        **settings,
+    )
+
+
+def random_qkv(layer, *lengths):
+    return [torch.randn(length, (layer.heads + 2 * layer.kv_heads) * layer.head_dim) for length in lengths]
+
+
+def scattered_slots(sequences):
+    longest = max(map(len, sequences))
+    return torch.randperm(len(sequences) * longest).view(-1, longest) + 1
+
+
+def run_attention(backend, layer, sequences, steps, *, table=None, padding=0):
+    """Each step is a list of (lane, first position, end). Returns each sequence's output, NaN where not run."""
+    table = scattered_slots(sequences) if table is None else table
+    tensors = {name: value.to(backend.device) for name, value in vars(layer).items() if torch.is_tensor(value)}
+    layer = replace(layer, **tensors)
+    cache = backend.new_cache(table.numel() + 1, layer.kv_heads, layer.head_dim)
+    cache.view(torch.uint8).fill_(255)  # NaN in every float type.
+    tile_rows, width = backend.tile_rows(layer.heads // layer.kv_heads), layer.heads * layer.head_dim
+    results = [torch.full((len(sequence), width), nan, dtype=backend.activation_dtype) for sequence in sequences]
+    for step in steps:
+        rows, starts, sizes = [], [], []
+        for lane, first, end in step:
+            for position in range(first, end, tile_rows):
+                starts.append(len(rows) + position - first)
+                sizes.append(min(tile_rows, end - position))
+            rows += [(lane, position) for position in range(first, end)]
+        lanes, positions = map(list, zip(*rows, strict=True))
+        columns = [[0] * len(rows), positions, table[lanes, positions].tolist(), lanes, starts, sizes]
+        batch = Batch(*(integers(backend, column + [0] * padding) for column in columns), integers(backend, table))
+        qkv = torch.stack([sequences[lane][position] for lane, position in rows])
+        qkv = torch.cat([qkv, torch.full((padding, qkv.shape[1]), nan)])
+        out = poisoned(backend, len(qkv), width, dtype=backend.activation_dtype)
+        backend.attend(qkv.to(backend.device), layer, cache, batch, out)
+        for (lane, position), row in zip(rows, out.cpu(), strict=False):
+            results[lane][position] = row
+    return results
+
+
+def assert_attention_matches(backend, layer, sequences, steps, **options):
+    reference = reference_for(backend)
+    reference.activation_dtype = torch.float32
+    actual = torch.cat(run_attention(backend, layer, sequences, steps, **options))
+    expected = torch.cat(run_attention(reference, layer, sequences, steps, **options))
+    # Queries and softmax weights may be rounded to the cache's type.
+    assert_rounded(actual, expected, slack=2e-5 + 3 * torch.finfo(backend.cache_dtype).eps)
+
+
+@pytest.mark.parametrize(
+    ("shape", "settings"),
+    [
+        ((2, 2, 8), {"rotary": False}),
+        ((6, 2, 24), {"norm": True}),
+        ((7, 1, 80), {"window": 20}),
+        ((2, 1, 64), {"softcap": 1.5, "window": 1000}),
+        ((4, 1, 128), {"norm": True}),
+        ((1, 1, 256), {"window": 1}),
+    ],
+    ids=str,
+)
+def test_attention(backend, shape, settings):
+    layer = attention(*shape, **settings)
+    steps = [[(0, 0, 70), (1, 0, 1)], [(2, 0, 5), (1, 1, 3), (0, 70, 71)]]
+    assert_attention_matches(backend, layer, random_qkv(layer, 71, 3, 5), steps, padding=2)
+
+
+def test_attention_reads_slots_that_a_later_row_fills(backend):
+    layer = attention(2, 1, 16)
+    first, second = random_qkv(layer, 12, 12)
+    second[:9] = first[:9]
+    table = scattered_slots([first, second])
+    (alone,) = run_attention(backend, layer, [second], [[(0, 0, 12)]])
+    table[1, :9] = table[0, :9]
+    _, forked = run_attention(backend, layer, [first, second], [[(1, 9, 12), (0, 0, 12)]], table=table)
+    assert_same(forked[9:], alone[9:])
+
+
+def test_attention_saturates_the_cache(backend):
+    layer = attention(1, 1, 16, rotary=False)
+    (qkv,) = random_qkv(layer, 1)
+    qkv[0, 16:] *= 1e6
+    assert_attention_matches(backend, layer, [qkv], [[(0, 0, 1)]])
+
+
+@pytest.mark.parametrize("window", [0, 300])
+def test_attention_same_bits_in_a_long_sequence(backend, window):
+    layer = attention(2, 1, 16, norm=True, window=window)
+    sequences = random_qkv(layer, 1100, 9)
+    whole = [[(0, 0, 1100)], [(1, 0, 9)]]
+    assert_attention_matches(backend, layer, sequences, whole)
+    cuts = [0, 1, 2, 63, 64, 65, 255, 256, 257, 510, 514, 1023, 1024, 1025, 1098, 1099, 1100]
+    pieces = [[(0, first, end)] for first, end in pairwise(cuts)]
+    for position, step in enumerate(pieces[-9:]):
+        step.insert(0, (1, position, position + 1))
+    assert_same(
+        run_attention(backend, layer, sequences, pieces, padding=3), run_attention(backend, layer, sequences, whole)
+    )
+
+
+# The head
+
+
+def awkward_logits(vocab):
+    """Rows that are plain, full of ties, flat, nearly all -inf, rising, and far from zero."""
+    logits = torch.randn(6, vocab) * 3
+    logits[1] = logits[1].round()  # Holds both 0.0 and -0.0, which tie.
+    logits[2] = -2.5
+    logits[3, torch.randperm(vocab)[3:]] = -inf
+    logits[4] = logits[4].sort().values
+    logits[5] = logits[5] * 10 - 500
+    return logits
+
+
+def run_summarize(backend, logits, targets, k):
+    on_device = logits.to(backend.device, copy=True)
+    summary = backend.summarize(on_device, integers(backend, targets), k, entropy=True)
+    assert_close(on_device.cpu(), logits, rtol=0, atol=0, equal_nan=True)
+    return {name: value.cpu() for name, value in summary._asdict().items()}
+
+
+@pytest.mark.parametrize(
+    ("vocab", "k"),
+    [(5, 0), (5, 1), (5, 5), (1003, 7), (1003, 64), (1003, 1003), (50257, 0), (50257, 20), (50257, 1000)],
+)
+def test_summarize(head_backend, vocab, k):
+    logits, targets = awkward_logits(vocab), [-1, vocab // 2, vocab - 1, 0, 1, -1]
+    actual = run_summarize(head_backend, logits, targets, k)
+    expected = run_summarize(reference_for(head_backend), logits, targets, k)
+    for name in ["log_sum", "entropy"]:
+        assert_rounded(actual.pop(name), expected.pop(name), slack=5e-6)
+    assert_same(actual, expected)
+
+
+def test_summarize_same_bits_for_any_batch_and_k(head_backend):
+    logits, targets = awkward_logits(9001), [3] * 6
+    whole = run_summarize(head_backend, logits, targets, 100)
+    for row, k in enumerate([0, 1, 5, 20, 100, 9001]):
+        alone = run_summarize(head_backend, logits[row : row + 1], [3], k)
+        for name, value in alone.items():
+            cut = (..., slice(min(k, 100))) if name.startswith("top") else ...
+            assert_same(value[0][cut], whole[name][row][cut])
+    plain = head_backend.summarize(logits.to(head_backend.device), integers(head_backend, targets), 0)
+    assert_same(plain.log_sum.cpu(), whole["log_sum"])
+
+
+def run_sample(backend, logits, settings, uniform):
+    """`settings` holds one (temperature, min_p, top_k, top_p) per row."""
+    types = [torch.float32, torch.float32, torch.int32, torch.float32, torch.float64]
+    columns = zip([*zip(*settings, strict=True), uniform], types, strict=True)
+    controls = Controls(*(torch.tensor(column, dtype=dtype, device=backend.device) for column, dtype in columns))
+    on_device = logits.to(backend.device, copy=True)
+    ids, cutoffs = backend.sample(on_device, controls)
+    assert_close(on_device.cpu(), logits, rtol=0, atol=0, equal_nan=True)
+    return ids.cpu(), logits >= cutoffs.cpu()[:, None]
+
+
+SETTINGS = [
+    (0, 0.5, 2, 0.5),
+    (1, 0, 0, 1),
+    (1e-4, 0, 0, 1),
+    (0.7, 0, 1, 1),
+    (1.5, 0, 40, 1),
+    (1, 0, 10**6, 1),
+    (0.8, 0, 0, 0.83),
+    (1, 0, 0, 1e-9),
+    (1, 0.02, 0, 1),
+    (1, 1, 0, 1),
+    (2, 0.001, 300, 0.67),
+]
+
+
+@pytest.mark.parametrize("setting", SETTINGS, ids=str)
+@pytest.mark.parametrize("vocab", [5, 9001])
+def test_sample(head_backend, vocab, setting):
+    logits = awkward_logits(vocab)
+    arguments = (logits, [setting] * 6, torch.rand(6, dtype=torch.float64).tolist())
+    assert_same(run_sample(head_backend, *arguments), run_sample(reference_for(head_backend), *arguments))
+
+
+def test_sample_draws_only_kept_tokens_at_the_ends_of_the_range(head_backend):
+    logits = torch.full((2, 50257), -inf)
+    logits[:, [70, 9000, 41000]] = torch.tensor([1.0, 2.0, 0.5])
+    ids, _ = run_sample(head_backend, logits, [(1, 0, 0, 1)] * 2, [0.0, 1 - 2**-53])
+    assert ids.tolist() == [70, 41000]
+
+
+def test_sample_same_bits(head_backend):
+    logits, uniform = torch.randn(len(SETTINGS), 3001) * 2, torch.rand(len(SETTINGS)).tolist()
+    ids, kept = run_sample(head_backend, logits, SETTINGS, uniform)
+    for row in range(len(SETTINGS)):
+        rows = slice(row, row + 1)
+        assert_same(run_sample(head_backend, logits[rows], SETTINGS[rows], uniform[rows]), (ids[rows], kept[rows]))
+
+
+@pytest.mark.parametrize("k", [3, 1003])
+def test_broken_logits_give_ids_in_the_vocabulary(head_backend, k):
+    logits = torch.randn(5, 1003)
+    logits[0], logits[1], logits[2, ::3], logits[3, 5], logits[4, 7] = nan, -inf, nan, inf, -nan
+    top_ids = run_summarize(head_backend, logits, [-1, -1, 3, 5, 0], k)["top_ids"]
+    drawn = [run_sample(head_backend, logits, [setting] * 5, [0.6] * 5)[0] for setting in SETTINGS[:2] + SETTINGS[-1:]]
+    for ids in [top_ids, *drawn]:
+        assert ((ids >= 0) & (ids < 1003)).all()
