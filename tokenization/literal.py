@@ -1,0 +1,59 @@
+"""Keeps special tokens that are typed inside messages as plain text."""
+
+import re
+import secrets
+from functools import cached_property
+from typing import Any
+
+import tokenizers
+
+
+class LiteralSpecials:
+    """Tells the special tokens that a template wrote from those that a user typed.
+
+    `hide` swaps the typed ones for aliases before rendering. `swap` then gives the aliases to the template's tokens and
+    the typed ones their text back, for an encoder that knows special tokens only by alias. The prompt is encoded whole,
+    so spaces around special tokens come out as the model's own tokenizer has them.
+    """
+
+    def __init__(self, backend: tokenizers.Tokenizer) -> None:
+        self._backend = backend
+        self._added = backend.get_added_tokens_decoder()
+        # Digits survive a template's `tojson`, `upper` and `trim`, and callers cannot guess these.
+        secret = str(secrets.randbits(96))
+        self._alias = {token.content: f"{secret}{i:07d}" for i, token in self._added.items() if token.special}
+        self._opposite = self._alias | {alias: content for content, alias in self._alias.items()}
+        specials = "|".join(map(re.escape, sorted(self._alias, key=len, reverse=True))) or "(?!)"
+        self._special = re.compile(specials)
+        self._special_or_alias = re.compile(rf"{specials}|{secret}\d{{7}}")
+
+    def hide(self, value: Any) -> Any:
+        """Return a copy of JSON-like data with aliases in place of special tokens."""
+        if isinstance(value, str):
+            return self._special.sub(lambda match: self._alias[match[0]], value)
+        if isinstance(value, dict):
+            return {self.hide(key): self.hide(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self.hide(item) for item in value]
+        return value
+
+    def swap(self, rendered: str) -> str:
+        return self._special_or_alias.sub(lambda match: self._opposite.get(match[0], match[0]), rendered)
+
+    @cached_property
+    def encoder(self) -> tuple[tokenizers.Tokenizer, dict[int, int]]:
+        """The encoder for swapped text, and the model's id for each of its added ids. It shares the vocabulary."""
+        encoder = tokenizers.Tokenizer(self._backend.model)
+        encoder.normalizer, encoder.pre_tokenizer = self._backend.normalizer, self._backend.pre_tokenizer
+        renamed = {
+            token_id: tokenizers.AddedToken(
+                self._alias.get(token.content, token.content),
+                single_word=token.single_word,
+                lstrip=token.lstrip,
+                rstrip=token.rstrip,
+                normalized=token.normalized,
+            )
+            for token_id, token in self._added.items()
+        }
+        encoder.add_tokens(list(renamed.values()))
+        return encoder, {encoder.token_to_id(token.content): token_id for token_id, token in renamed.items()}

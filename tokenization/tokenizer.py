@@ -1,0 +1,234 @@
+"""A model's tokenizer: text and conversations to ids, and the tables that turn ids back."""
+
+import inspect
+from collections.abc import Collection, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+from logitd.errors import InvalidRequestError, StartupError
+from logitd.tokenization.literal import LiteralSpecials
+from logitd.tokenization.messages import Message, template_messages
+from logitd.tokenization.vocabulary import read_token_bytes, token_string
+
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
+_CHARACTERS_PER_TOKEN = 8  # More than ordinary text has, so a text that fits is nearly always encoded only once.
+_RESERVED_TEMPLATE_KWARGS = {
+    *inspect.signature(PreTrainedTokenizerFast.apply_chat_template).parameters,
+    "conversations",
+    "messages",
+} - {"documents"}
+
+
+class Tokenizer:
+    """Safe to share between threads. Encoding releases the GIL.
+
+    `chat_template` is a template's text, in place of the model's. With `allow_missing`, a folder that has no tokenizer
+    gets one with an id per byte, which serves random weights.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        vocab_size: int,
+        *,
+        chat_template: str | None = None,
+        trust_special_tokens: bool = False,
+        allow_missing: bool = False,
+    ) -> None:
+        self._source = _load(Path(folder), allow_missing)
+        if chat_template is not None:
+            self._source.chat_template = chat_template
+        self.backend: tokenizers.Tokenizer = self._source.backend_tokenizer
+        self.backend.no_truncation()
+        self.backend.no_padding()
+        self._literal = None if trust_special_tokens else LiteralSpecials(self.backend)
+
+        self.vocab_size = vocab_size
+        self.bos_token: str | None = self._source.bos_token
+        self.eos_token: str | None = self._source.eos_token
+        self.pad_token: str | None = self._source.pad_token
+        self.eos_token_id: int | None = self._source.eos_token_id
+        added = {i: token for i, token in self.backend.get_added_tokens_decoder().items() if i < vocab_size}
+        self.added_ids: dict[str, int] = {token.content: i for i, token in added.items()}
+        self.special_ids = frozenset(i for i, token in added.items() if token.special)
+        self.token_bytes = read_token_bytes(self.backend, vocab_size)
+        self.token_strings = [token_string(i, data) for i, data in enumerate(self.token_bytes)]
+        self._text_tables: dict[frozenset[int], list[bytes]] = {}
+
+    def encode(
+        self, texts: Sequence[str], *, add_special_tokens: bool = True, limit: int | None = None, param: str = "prompt"
+    ) -> list[list[int]]:
+        """Encode raw texts, in which special tokens count. One of over `limit` tokens is refused, and quickly."""
+        batch = _encode(self.backend, texts, add_special_tokens, limit, param)
+        return [self._checked(ids, add_special_tokens, limit, param) for ids in batch]
+
+    def encode_chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        continuations: Sequence[str] = ("",),
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        add_special_tokens: bool = False,
+        limit: int | None = None,
+    ) -> list[list[int]]:
+        """Encode a conversation jointly with each of `continuations`, which are raw texts."""
+        if add_generation_prompt and continue_final_message:
+            raise InvalidRequestError(
+                "continue_final_message needs add_generation_prompt to be false.", "continue_final_message"
+            )
+        options = dict(chat_template_kwargs or {})
+        if reserved := sorted(_RESERVED_TEMPLATE_KWARGS.intersection(options)):
+            raise InvalidRequestError(f"chat_template_kwargs cannot set {reserved[0]}.", "chat_template_kwargs")
+        options |= {"add_generation_prompt": add_generation_prompt, "continue_final_message": continue_final_message}
+        template = self.template_for(tools)
+        if template is None:
+            raise InvalidRequestError(
+                "This model has no chat template. Send a plain prompt, or start with --chat-template.", "messages"
+            )
+        conversation = template_messages(messages, template)
+        hidden = self._literal.hide(conversation) if self._literal else conversation
+        prompt = self._render(hidden, tools, options)
+        texts = [prompt + continuation for continuation in continuations]
+        if self._literal is None or hidden == conversation:
+            return self.encode(texts, add_special_tokens=add_special_tokens, limit=limit, param="messages")
+        encoder, model_ids = self._literal.encoder
+        batch = _encode(encoder, list(map(self._literal.swap, texts)), False, limit, "messages")
+        start = self._start_ids if add_special_tokens else []
+        return [
+            self._checked(start + [model_ids.get(i, i) for i in ids], add_special_tokens, limit, "messages")
+            for ids in batch
+        ]
+
+    def decode(self, ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:
+        """Undo `encode` for a whole text. Unlike `TextStream`, this drops the space that SentencePiece puts first."""
+        text: str = self.backend.decode_batch([list(ids)], skip_special_tokens=skip_special_tokens)[0]
+        return text
+
+    def text_table(self, skip_special_tokens: bool, keep: Collection[int] = ()) -> list[bytes]:
+        """Return the bytes that each id adds to a reply's text. The ids in `keep` are never skipped."""
+        if not skip_special_tokens:
+            return self.token_bytes
+        key = frozenset(keep)
+        if key not in self._text_tables:
+            table = self.token_bytes.copy()
+            for token_id in self.special_ids - key:
+                table[token_id] = b""
+            self._text_tables[key] = table
+        return self._text_tables[key]
+
+    def bad_word_ids(self, words: Sequence[str]) -> tuple[tuple[int, ...], ...]:
+        """Return the id sequences that spell each word, at the start of a text and after a space."""
+        if not all(word.strip() for word in words):
+            raise InvalidRequestError("bad_words cannot hold an empty word.", "bad_words")
+        spellings = [space + word.lstrip() for word in words for space in ("", " ")]
+        batch = self.encode(spellings, add_special_tokens=False, limit=256, param="bad_words")
+        return tuple(dict.fromkeys(tuple(ids) for ids in batch if ids))
+
+    def template_for(self, tools: Sequence[Mapping[str, Any]] | None = None) -> str | None:
+        """Return the chat template's text. A few models keep a second one for requests with tools."""
+        templates: str | dict[str, str] | None = self._source.chat_template
+        if isinstance(templates, dict):
+            return (templates.get("tool_use") if tools else None) or templates.get("default")
+        return templates
+
+    @property
+    def chat_template(self) -> str | None:
+        return self.template_for()
+
+    @cached_property
+    def end_of_turn_id(self) -> int | None:
+        """The token with which the template closes an assistant's turn, or else the end of text."""
+        turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "LAST WORDS"}]
+        try:
+            closing = self._render(turns, None, {}).partition("LAST WORDS")[2]
+        except InvalidRequestError:
+            return self.eos_token_id
+        ids = self.encode([closing], add_special_tokens=False)[0]
+        return next((i for i in ids if i in self.special_ids), self.eos_token_id)
+
+    @cached_property
+    def _start_ids(self) -> list[int]:
+        return [i for i in self.encode([""])[0][:1] if i == self._source.bos_token_id]
+
+    def _render(
+        self, messages: list[Message], tools: Sequence[Mapping[str, Any]] | None, options: dict[str, Any]
+    ) -> str:
+        try:
+            text: str = self._source.apply_chat_template(
+                messages,
+                tools=[dict(tool) for tool in tools] if tools else None,
+                chat_template=self.template_for(tools),
+                tokenize=False,
+                **options,
+            )
+        except Exception as error:  # A template is a program, and can raise anything.
+            raise InvalidRequestError(f"The chat template refused these messages: {error!s:.300}", "messages") from None
+        return text
+
+    def _checked(self, ids: list[int], added_specials: bool, limit: int | None, param: str) -> list[int]:
+        if added_specials and len(ids) > 1 and ids[0] == ids[1] and ids[:1] == self._start_ids:
+            del ids[0]  # The text had its own BOS.
+        if limit is not None and len(ids) > limit:
+            raise _too_long(str(len(ids)), limit, param)
+        if ids and max(ids) >= self.vocab_size:
+            token = self.backend.id_to_token(max(ids))
+            raise InvalidRequestError(f"{param} holds the token {token!r}, which this model's weights lack.", param)
+        return ids
+
+
+def _encode(
+    encoder: tokenizers.Tokenizer, texts: Sequence[str], add_special_tokens: bool, limit: int | None, param: str
+) -> list[list[int]]:
+    for text in texts:
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            raise InvalidRequestError(f"{param} holds a lone surrogate, which is not Unicode text.", param) from None
+        if limit is not None:
+            _refuse_huge(encoder, text, limit, param)
+    return [encoding.ids for encoding in encoder.encode_batch_fast(list(texts), add_special_tokens=add_special_tokens)]
+
+
+def _refuse_huge(encoder: tokenizers.Tokenizer, text: str, limit: int, param: str) -> None:
+    """Encode ever longer starts of the text, so that the cost of a refusal follows the limit and not the text."""
+    # A cut changes only the tokens beside it, and never by this margin.
+    certain = limit + 256
+    length = certain * _CHARACTERS_PER_TOKEN
+    while length < len(text):
+        if len(encoder.encode_batch_fast([text[:length]], add_special_tokens=False)[0]) > certain:
+            raise _too_long(f"over {limit}", limit, param)
+        length *= 2
+
+
+def _too_long(count: str, limit: int, param: str) -> InvalidRequestError:
+    return InvalidRequestError(
+        f"{param} has {count} tokens, but the maximum context length is {limit} tokens.",
+        param,
+        "context_length_exceeded",
+    )
+
+
+def _load(folder: Path, allow_missing: bool) -> Any:
+    if not any((folder / name).exists() for name in _TOKENIZER_FILES):
+        if not allow_missing:
+            raise StartupError(f"{folder} has no tokenizer; put the model's tokenizer.json there.")
+        alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+        backend = tokenizers.Tokenizer(tokenizers.models.BPE({letter: i for i, letter in enumerate(alphabet)}, []))
+        backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+        backend.decoder = tokenizers.decoders.ByteLevel()
+        return PreTrainedTokenizerFast(tokenizer_object=backend)
+    try:
+        source = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:
+        reason = " ".join(str(error).split())
+        raise StartupError(f"The tokenizer in {folder} cannot be read; fetch it again ({reason:.200}).") from error
+    if not hasattr(source, "backend_tokenizer"):
+        raise StartupError(f"The tokenizer in {folder} has no fast form; put a tokenizer.json there.")
+    return source
