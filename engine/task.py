@@ -90,10 +90,10 @@ class EngineStats:
     cache_slots: int  # One slot holds one token.
     held_slots: int  # In use by running tasks; 0 when idle.
     cached_slots: int  # Kept for later tasks, and evictable.
-    steps: int
-    prompt_tokens: int
-    cached_tokens: int
-    generated_tokens: int
-    forward_rows: int  # Tokens run through the model.
-    head_rows: int
-    preemptions: int
+    steps: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    generated_tokens: int = 0
+    forward_rows: int = 0  # Tokens run through the model.
+    head_rows: int = 0
+    preemptions: int = 0

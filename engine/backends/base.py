@@ -87,6 +87,8 @@ class Backend(ABC):
     activation_dtype: torch.dtype  # Of every matmul input. Sums, the residual and logits are float32.
 
     overlap = False  # Launch the next step before reading this one.
+    slow_capture = False  # Capture every bucket at start-up, not on first use.
+    default_cache_share = 1.0  # Of `cache_budget`.
     default_batched_tokens = 512
     default_sequences = 256
     head_chunk_bytes = 32 << 20  # Of logits that exist at once.
@@ -156,6 +158,9 @@ class Backend(ABC):
         """
 
     # Running steps.
+
+    def verify(self, layer: Attention) -> None:  # noqa: B027
+        """Raise StartupError if the kernels are wrong on this device. Called once per kind of attention layer."""
 
     def tile_rows(self, heads_per_kv_head: int) -> int:
         """The most rows in one attention tile."""

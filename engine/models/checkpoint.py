@@ -1,0 +1,123 @@
+"""Finds a model's files, and reads and checks its weights."""
+
+import json
+import zlib
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import snapshot_download
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+from tqdm import tqdm
+
+from logitd.errors import StartupError
+
+
+class CheckpointError(ValueError):
+    """Weights that cannot be read, or that do not fit the model."""
+
+
+def locate(model: str, revision: str | None, *, weights: bool) -> Path:
+    if (folder := Path(model).expanduser()).is_dir():
+        return folder
+    patterns = ["*.json", "*.txt", "*.model", "*.jinja", *(["model*.safetensors"] if weights else [])]
+    try:
+        return Path(snapshot_download(model, revision=revision, allow_patterns=patterns, ignore_patterns=["onnx/*"]))
+    except Exception as error:
+        raise StartupError(
+            f"{model!r} is not a folder, and could not be fetched from the hub ({type(error).__name__}). "
+            "Check the name, the network and, for a gated model, HF_TOKEN."
+        ) from error
+
+
+class Safetensors(Mapping[str, Tensor]):
+    """A folder's tensors, read one at a time."""
+
+    def __init__(self, folder: Path) -> None:
+        index = folder / "model.safetensors.index.json"
+        try:
+            if (folder / "model.safetensors").exists():
+                paths = [folder / "model.safetensors"]
+            elif index.exists():
+                paths = [folder / Path(name).name for name in {*json.loads(index.read_bytes())["weight_map"].values()}]
+            else:
+                paths = sorted(folder.glob("*.safetensors"))
+            files: list[Any] = [safe_open(path, "pt") for path in paths]
+        except (OSError, SafetensorError, ValueError, KeyError) as error:
+            raise CheckpointError(f"a weight file cannot be read: {error}") from error
+        if not files:
+            raise CheckpointError("there are no .safetensors files")
+        self._files = {name: file for file in files for name in file.keys()}  # noqa: SIM118
+
+    def __getitem__(self, name: str) -> Tensor:
+        tensor: Tensor = self._files[name].get_tensor(name)
+        return tensor
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._files
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._files)
+
+    def __len__(self) -> int:
+        return len(self._files)
+
+
+class Subset(Mapping[str, Tensor]):
+    def __init__(self, weights: Mapping[str, Tensor], without: Collection[str]) -> None:
+        self._weights = weights
+        self._names = [name for name in weights if name not in without]
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self._weights[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+
+class Checked(Subset):
+    """Weights that match a model: their names are checked at once, and each shape as it is read."""
+
+    def __init__(
+        self, weights: Mapping[str, Tensor], shapes: dict[str, tuple[int, ...]], progress: "tqdm[Any]"
+    ) -> None:
+        super().__init__(weights, ())
+        self._shapes, self._progress = shapes, progress
+        if missing := shapes.keys() - self._names:
+            raise CheckpointError(f"{len(missing)} of the model's tensors are missing, such as {min(missing)}")
+        if unknown := self._names - shapes.keys():
+            raise CheckpointError(f"{len(unknown)} tensors have no place in the model, such as {min(unknown)}")
+
+    def __getitem__(self, name: str) -> Tensor:
+        tensor, shape = super().__getitem__(name), self._shapes[name]
+        if not (isinstance(tensor, Tensor) and tensor.is_floating_point() and tensor.dtype.itemsize > 1):
+            raise CheckpointError(f"{name} is not a tensor of 16-bit or wider floats")
+        if tensor.shape != shape:
+            raise CheckpointError(f"{name} has shape {tuple(tensor.shape)}, where the model needs {shape}")
+        self._progress.update()
+        return tensor.detach()
+
+
+class RandomWeights(Mapping[str, Tensor]):
+    """The same small random values on every start, for benchmarks."""
+
+    def __init__(self, shapes: dict[str, tuple[int, ...]], device: torch.device, dtype: torch.dtype) -> None:
+        self._shapes, self._device, self._dtype = shapes, device, dtype
+
+    def __getitem__(self, name: str) -> Tensor:
+        tensor = torch.empty(self._shapes[name], device=self._device, dtype=self._dtype)
+        if tensor.ndim == 1 and name.endswith("weight"):
+            return tensor.fill_(1)
+        generator = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
+        return tensor.uniform_(-0.035, 0.035, generator=generator)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._shapes)
+
+    def __len__(self) -> int:
+        return len(self._shapes)

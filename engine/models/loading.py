@@ -1,0 +1,75 @@
+"""Builds a model from its files, and checks replacement weights."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+from transformers import AutoConfig
+
+from logitd.engine.backends.base import Backend
+from logitd.engine.config import EngineConfig
+from logitd.engine.models.base import Model
+from logitd.engine.models.checkpoint import Checked, CheckpointError, RandomWeights, Safetensors
+from logitd.engine.models.decoder import Decoder, is_native
+from logitd.engine.models.rotary import context_limit
+from logitd.errors import InvalidRequestError, StartupError
+
+
+def read_config(folder: Path, name: str) -> Any:
+    if not (folder / "config.json").is_file():
+        raise StartupError(f"{name} has no config.json. Give a model in the transformers format.")
+    try:
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:
+        reason = " ".join(str(error).split())[:200]
+        raise StartupError(
+            f"The config.json of {name} cannot be read, and remote code is never run: {reason}"
+        ) from error
+    if getattr(config, "quantization_config", None):
+        raise StartupError(f"{name} is quantised, which logitd cannot read. Use its 16-bit or float32 checkpoint.")
+    if config.is_encoder_decoder:
+        raise StartupError(f"{name} is an encoder-decoder model. Use a decoder-only language model.")
+    return config
+
+
+def weight_dtype(settings: EngineConfig, config: Any) -> torch.dtype:
+    dtype: torch.dtype = config.dtype if settings.dtype == "auto" else getattr(torch, settings.dtype)
+    return dtype if dtype in (torch.bfloat16, torch.float16) else torch.float32
+
+
+def load_model(settings: EngineConfig, config: Any, folder: Path, backend: Backend, max_rows: int) -> Model:
+    if not is_native(config):
+        raise StartupError(f"{settings.model} is a {config.model_type} model, which logitd cannot serve.")
+    limit = context_limit(config)
+    if (settings.max_model_len or 0) > limit:
+        raise StartupError(f"--max-model-len is beyond the {limit} positions that this model can serve. Lower it.")
+    model = Decoder(config, backend, max_model_len=settings.max_model_len or limit, max_rows=max_rows)
+    try:
+        dummy = settings.load_format == "dummy"
+        weights = RandomWeights(model.shapes, backend.device, backend.dtype) if dummy else Safetensors(folder)
+        with tqdm(desc="Loading weights", total=len(model.shapes), unit=" tensors", delay=1) as progress:
+            model.load(Checked(model.adapt(weights), model.shapes, progress))
+    except CheckpointError as error:
+        raise StartupError(f"{settings.model} cannot be loaded: {error}.") from error
+    return model
+
+
+def stage_update(
+    model: Model, source: str | Path | Mapping[str, Tensor], dtype: torch.dtype
+) -> tuple[dict[str, Tensor], str]:
+    """Check new weights and copy them to host memory, so that loading cannot stop half way. Also returns a digest."""
+    param = "weights" if isinstance(source, Mapping) else "weight_dir"
+    try:
+        weights = source if isinstance(source, Mapping) else Safetensors(Path(source))
+        checked = Checked(model.adapt(weights), model.shapes, tqdm(disable=True))
+        staged = {name: checked[name].to("cpu", copy=True) for name in model.shapes}
+        sums = torch.stack([tensor.to(dtype).sum(dtype=torch.float32) for tensor in staged.values()])
+        for name, finite in zip(staged, sums.isfinite().tolist(), strict=True):
+            if not finite:
+                raise CheckpointError(f"{name} holds NaN or infinity")
+    except CheckpointError as error:
+        raise InvalidRequestError(f"{param} was not loaded: {error}.", param) from error
+    return staged, sums.numpy().tobytes().hex()

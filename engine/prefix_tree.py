@@ -1,0 +1,105 @@
+"""The cache's bookkeeping: which slot holds which token after which prefix, and which slots may be reused."""
+
+from hashlib import blake2b
+
+import numpy as np
+from numpy.typing import NDArray
+
+Slots = NDArray[np.int32]
+
+
+def root_of(salt: str) -> int:
+    """The parent of a first token. Roots are negative, so they never collide with slots."""
+    return -1 - int.from_bytes(blake2b(salt.encode(errors="surrogatepass"), digest_size=16).digest())
+
+
+class PrefixTree:
+    """A trie with one node per cache slot, and one token per slot, so a fork copies nothing.
+
+    A slot is free, held by sequences, or cached: unheld but still linked. A sequence holds and releases its
+    whole path, so a parent is always held as long, and used as lately, as its children. Evicting the least
+    recently used slots, deepest first, therefore never orphans a node. Slot 0 is padding and is never given out.
+    """
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self.held = 0
+        self.free = capacity
+        self._free_stack = np.arange(capacity, 0, -1, dtype=np.int32)  # Low slots first: memory is touched in order.
+        self._holders = np.zeros(capacity + 1, np.int32)
+        self._recency = np.zeros(capacity + 1, np.int64)  # 0 unless the slot is cached.
+        self._clock = 0
+        self._children: dict[int, int] = {}  # By edge: parent << 32 | token.
+        self._edges = [0] * (capacity + 1)
+
+    @property
+    def available(self) -> int:
+        return self.capacity - self.held
+
+    def match(self, parent: int, tokens: list[int]) -> Slots:
+        """The slots of the longest start of `tokens` that already follows `parent`."""
+        path, child = [], self._children.get
+        for token in tokens:
+            if not (parent := child(parent << 32 | token, 0)):
+                break
+            path.append(parent)
+        return np.array(path, np.int32)
+
+    def unheld(self, slots: Slots) -> int:
+        return len(slots) - int(np.count_nonzero(self._holders[slots]))
+
+    def hold(self, slots: Slots) -> None:
+        self.held += self.unheld(slots)
+        self._holders[slots] += 1
+        self._recency[slots] = 0
+
+    def allocate(self, count: int) -> Slots:
+        """Hold `count` unlinked slots, which must be `available`."""
+        if count > self.free:
+            # Finding the oldest slots scans them all, so take many at once.
+            self.evict(max(count - self.free, self.capacity // 64))
+        self.free -= count
+        slots = self._free_stack[self.free : self.free + count][::-1].copy()
+        self.hold(slots)
+        return slots
+
+    def link(self, parent: int, tokens: list[int], slots: Slots) -> None:
+        """Hang held slots under `parent`, which has no child for the first token yet."""
+        for token, slot in zip(tokens, slots.tolist(), strict=True):
+            edge = self._edges[slot] = parent << 32 | token
+            parent = self._children[edge] = slot
+
+    def release(self, path: Slots) -> None:
+        """Let go of a whole linked path. What nobody else holds stays cached."""
+        self._holders[path] -= 1
+        unheld = path[self._holders[path] == 0]
+        self.held -= len(unheld)
+        self._recency[unheld] = self._clock + np.arange(len(unheld), 0, -1)
+        self._clock += len(unheld)
+
+    def discard(self, slots: Slots) -> None:
+        """Free slots that one sequence holds and that were never linked."""
+        self._holders[slots] = 0
+        self.held -= len(slots)
+        self._push_free(slots)
+
+    def evict(self, count: int) -> None:
+        """Free up to `count` cached slots."""
+        slots = np.flatnonzero(self._recency).astype(np.int32)
+        if count < len(slots):
+            slots = np.sort(slots[np.argpartition(self._recency[slots], count)[:count]])
+        self._unlink(slots)
+
+    def evict_path(self, path: Slots) -> None:
+        """Free the cached end of a path that has no cached branches."""
+        self._unlink(path[self._holders[path] == 0])
+
+    def _unlink(self, slots: Slots) -> None:
+        for slot in slots.tolist():
+            del self._children[self._edges[slot]]
+        self._recency[slots] = 0
+        self._push_free(slots)
+
+    def _push_free(self, slots: Slots) -> None:
+        self._free_stack[self.free : self.free + len(slots)] = slots[::-1]
+        self.free += len(slots)

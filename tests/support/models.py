@@ -1,0 +1,65 @@
+"""Tiny random models, and transformers as the reference for any model."""
+
+import atexit
+import json
+import shutil
+import tempfile
+from functools import cache
+from pathlib import Path
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from logitd.engine.models.checkpoint import locate
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+TINY = {
+    "vocab_size": 49152,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 8192,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "pad_token_id": 2,
+}
+
+
+def tiny_model(model_type="llama", *, seed=0, **config) -> Path:
+    """A folder with float32 random weights and SmolLM2's tokenizer. Equal arguments give the same folder."""
+    return _build(model_type, seed, json.dumps({**TINY, **config}, sort_keys=True))
+
+
+@cache
+def _build(model_type, seed, config):
+    folder = Path(tempfile.mkdtemp(prefix=f"tiny-{model_type}-"))
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    with torch.random.fork_rng(), torch.no_grad():
+        torch.manual_seed(seed)
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **json.loads(config)))
+        # Fresh norms are ones and fresh biases zeros, which would hide mistakes in both.
+        for parameter in model.parameters():
+            parameter.add_(torch.randn_like(parameter) * 0.12)
+    model.save_pretrained(folder)
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copyfile(locate_smol() / name, folder / name)
+    return folder
+
+
+@cache
+def locate_smol() -> Path:
+    return locate(SMOL, None, weights=True)
+
+
+@cache
+def reference_model(model):
+    return AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32, attn_implementation="eager").eval()
+
+
+@torch.no_grad()
+def reference_logprobs(model, ids):
+    """[len(ids), V] from one plain float32 forward pass: row i predicts the token after ids[i]."""
+    return reference_model(str(model))(torch.tensor([ids])).logits[0].log_softmax(-1).numpy()
