@@ -11,7 +11,16 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from logitd.errors import InvalidRequestError, StartupError
 from logitd.tokenization.literal import LiteralSpecials
+from logitd.tokenization.markup import CallFormat, find_call_format
 from logitd.tokenization.messages import Message, template_messages
+from logitd.tokenization.tool_prompt import (
+    PROBE_DESCRIPTION,
+    PROBE_MESSAGES,
+    PROBE_QUESTION,
+    PROBE_TOOLS,
+    shorten_call_ids,
+    spell_out_tools,
+)
 from logitd.tokenization.vocabulary import read_token_bytes, token_string
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
@@ -93,6 +102,11 @@ class Tokenizer:
                 "This model has no chat template. Send a plain prompt, or start with --chat-template.", "messages"
             )
         conversation = template_messages(messages, template)
+        if tools or any("tool_calls" in message or message["role"] == "tool" for message in conversation):
+            if self.call_format is None:
+                conversation, tools = spell_out_tools(conversation, tools), None
+            elif self.call_format.short_ids:
+                shorten_call_ids(conversation)
         hidden = self._literal.hide(conversation) if self._literal else conversation
         prompt = self._render(hidden, tools, options)
         texts = [prompt + continuation for continuation in continuations]
@@ -152,6 +166,15 @@ class Tokenizer:
             return self.eos_token_id
         ids = self.encode([closing], add_special_tokens=False)[0]
         return next((i for i in ids if i in self.special_ids), self.eos_token_id)
+
+    @cached_property
+    def call_format(self) -> CallFormat | None:
+        """The format in which the template writes tool calls; None if it writes none, or one that we cannot read."""
+        try:
+            before, _, after = self._render(PROBE_MESSAGES, PROBE_TOOLS, {}).partition(PROBE_QUESTION)
+        except InvalidRequestError:
+            return None
+        return find_call_format(after) if PROBE_DESCRIPTION in before + after else None
 
     @cached_property
     def _start_ids(self) -> list[int]:

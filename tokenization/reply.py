@@ -1,0 +1,90 @@
+"""Decides, for one request, which grammar binds the reply and how its text is split."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+
+from logitd.errors import InvalidRequestError
+from logitd.tokenization.constraint import GrammarCompiler, GrammarConstraint
+from logitd.tokenization.formats import OutputFormat
+from logitd.tokenization.grammar import GrammarWriter
+from logitd.tokenization.markup import HERMES, THINKING_PAIRS, CallFormat, Thinking, find_thinking
+from logitd.tokenization.parsing import ReplyParser
+from logitd.tokenization.tokenizer import Tokenizer
+from logitd.tokenization.tools import Tools
+
+
+@dataclass(frozen=True, slots=True)
+class ReplyPlan:
+    stop_ids: frozenset[int]
+    keep: frozenset[int]  # Special tokens that the parser must see.
+    constraint: Callable[[], GrammarConstraint | None]  # Makes one for each sequence.
+    parser: Callable[[], ReplyParser | None]  # Makes one for each choice; None where all text is content.
+
+
+class ReplyPlanner:
+    """Safe to share between threads. Its methods block while a grammar compiles."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._compiler = GrammarCompiler(tokenizer)
+        self._special_ids = {text: i for text, i in tokenizer.added_ids.items() if i in tokenizer.special_ids}
+        # The assistant's turn starts after the last of these. Not all models mark their role tokens as special.
+        thinking = {marker for pair in THINKING_PAIRS for marker in pair}
+        self._turn_marks = {i for text, i in tokenizer.added_ids.items() if text.strip() and text not in thinking}
+
+    def completion(self, output_format: OutputFormat | None, stop_ids: Collection[int]) -> ReplyPlan:
+        return self._plan(output_format, None, None, stop_ids)
+
+    def chat(
+        self,
+        prompt_ids: Sequence[int],
+        output_format: OutputFormat | None,
+        tools: Tools | None,
+        stop_ids: Collection[int],
+    ) -> ReplyPlan:
+        template = self._tokenizer.template_for(tools.definitions if tools else None) or ""
+        start = next((i + 1 for i in reversed(range(len(prompt_ids))) if prompt_ids[i] in self._turn_marks), 0)
+        thinking = find_thinking(template, self._tokenizer.decode(prompt_ids[start:]))
+        return self._plan(output_format, tools if tools and tools.functions else None, thinking, stop_ids)
+
+    def _plan(
+        self, wanted: OutputFormat | None, tools: Tools | None, thinking: Thinking | None, stop_ids: Collection[int]
+    ) -> ReplyPlan:
+        tokenizer = self._tokenizer
+        form = (tokenizer.call_format or HERMES) if tools else None
+        names = {function.name for function in tools.functions} if tools else ()
+        markers = [*(form.markers if form else ()), *(thinking[:2] if thinking else ())]
+        keep = frozenset(self._special_ids[marker] for marker in markers if marker in self._special_ids)
+
+        def parser() -> ReplyParser | None:
+            return ReplyParser(thinking, form, names) if thinking or form else None
+
+        writer = GrammarWriter(self._special_ids)
+        alternatives = []
+        if wanted:
+            alternatives.append(writer.output(wanted))
+            if tools:  # Alone first, so that an error names the right field.
+                self._compiler.compile(writer.finish(alternatives, None), wanted.param)
+        if tools and form:
+            alternatives = _with_calls(writer, alternatives, form, tools)
+        if not alternatives:
+            return ReplyPlan(frozenset(stop_ids), keep, lambda: None, parser)
+
+        param = wanted.param if wanted and not tools else "tools"
+        start = self._compiler.compile(writer.finish(alternatives, thinking), param)
+        # A complete grammar must be able to end the reply, even under `ignore_eos`.
+        ends = frozenset(i for i in (*stop_ids, tokenizer.eos_token_id) if i is not None)
+        if not ends:
+            raise InvalidRequestError(f"{param} needs stop_token_ids, because this model has no end token.", param)
+        return ReplyPlan(ends, keep, lambda: GrammarConstraint(start, tokenizer.vocab_size, ends, param), parser)
+
+
+def _with_calls(writer: GrammarWriter, answers: list[str], form: CallFormat, tools: Tools) -> list[str]:
+    """Return what a reply may be, given the forms that an answer without calls may take; nothing if it is free."""
+    if tools.required:
+        return [writer.calls(form, tools)]
+    if answers:
+        return [*answers, writer.calls(form, tools)]
+    if not tools.parallel or any(function.strict for function in tools.functions):
+        return [writer.text_without_calls(form), writer.calls(form, tools, after_text=True)]
+    return []
