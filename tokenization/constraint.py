@@ -14,7 +14,7 @@ from logitd.errors import InvalidRequestError
 from logitd.tokenization.tokenizer import Tokenizer
 
 _MAX_GRAMMAR_CHARACTERS = 400_000
-_STACK_BYTES = 512 << 20  # Several times what the deepest grammar of that length needs; touched only as it is used.
+_STACK_BYTES = 1 << 30  # Over twice what the deepest grammars of that length need; touched only as it is used.
 _CACHED_GRAMMARS = 32
 _stack_size_lock = threading.Lock()
 

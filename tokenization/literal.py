@@ -41,7 +41,7 @@ class LiteralSpecials:
         return self._special_or_alias.sub(lambda match: self._opposite.get(match[0], match[0]), rendered)
 
     @cached_property
-    def encoder(self) -> tuple[tokenizers.Tokenizer, dict[int, int]]:
+    def encoder(self) -> tuple[tokenizers.Tokenizer, dict[int | None, int]]:
         """The encoder for swapped text, and the model's id for each of its added ids. It shares the vocabulary."""
         encoder = tokenizers.Tokenizer(self._backend.model)
         encoder.normalizer, encoder.pre_tokenizer = self._backend.normalizer, self._backend.pre_tokenizer

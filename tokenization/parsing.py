@@ -61,8 +61,8 @@ class ReplyParser:
         deltas = []
         for index, call in enumerate(self._calls):
             if arguments := "".join(call.arguments[call.sent :]):
-                opening = (None, None) if call.sent else (call.id, call.name)
-                deltas.append(ToolCallDelta(index, *opening, arguments))
+                call_id, name = (None, None) if call.sent else (call.id, call.name)
+                deltas.append(ToolCallDelta(index, call_id, name, arguments))
                 call.sent = len(call.arguments)
         delta = ReplyDelta("".join(self._content), "".join(self._reasoning), deltas)
         self._content.clear()
