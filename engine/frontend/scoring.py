@@ -1,0 +1,213 @@
+"""Scoring continuations of a context, with nothing generated."""
+
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field, SkipValidation, model_validator
+
+from logitd.engine.frontend.fields import Count, Messages, TextOrIds
+from logitd.engine.frontend.inputs import as_list
+from logitd.engine.frontend.job import Job, Prompt
+from logitd.engine.frontend.limits import check_logprobs_enabled
+from logitd.engine.frontend.params import MAX_TEMPERATURE, MIN_TEMPERATURE, ChatOptions, CommonOptions
+from logitd.engine.frontend.reporting import count_spec, width
+from logitd.engine.scores import ScoreRows, ScoreSpec
+from logitd.engine.task import Task
+from logitd.errors import EngineError, InvalidRequestError
+
+if TYPE_CHECKING:
+    from logitd.engine.frontend.frontend import Frontend
+
+_ENCODE_BATCH = 64  # Each joint text repeats the context, so only this many are in memory at once.
+
+
+class ScoreItem(ChatOptions):
+    """A context and its continuations."""
+
+    context: TextOrIds | None = None
+    messages: Messages | None = None
+    continuations: SkipValidation[list[str | list[int]] | None] = None
+    logprob_token_ids: SkipValidation[list[int] | list[list[list[int]]] | None] = Field(
+        None, description="one list for all positions, or per continuation one list per position"
+    )
+
+
+class ScoreRequest(ScoreItem, CommonOptions):
+    items: SkipValidation[list[ScoreItem] | None] = Field(None, description="in place of one context")
+    score_end_token: bool = False
+    top_logprobs: Count | None = None
+    temperature: float = Field(1.0, ge=MIN_TEMPERATURE, le=MAX_TEMPERATURE)
+
+    @model_validator(mode="after")
+    def _check_items(self) -> Self:
+        if self.items is not None and (beside := self.model_fields_set & {"context", "messages", "continuations"}):
+            raise InvalidRequestError(f"items cannot be sent with {min(beside)}", "items")
+        return self
+
+
+@dataclass(slots=True)
+class Continuation:
+    logprob: float  # The sum over the rows that have a prediction.
+    probability: float  # Among the continuations of its item.
+    is_greedy: bool
+    rows: ScoreRows
+
+
+@dataclass(slots=True)
+class ScoredItem:
+    context_tokens: int  # With 0, each continuation's first row is blank.
+    results: list[Continuation]
+
+
+class Scoring(Job):
+    def __init__(self, frontend: "Frontend", request: ScoreRequest) -> None:
+        super().__init__(frontend.engine)
+        self.request = request
+        self._frontend = frontend
+        self._inputs = frontend.inputs
+        self._items: list[list[Task]] = []
+        if request.top_logprobs is None:
+            check_logprobs_enabled("continuations", frontend.config)
+        spec = count_spec(
+            request.top_logprobs or 0, "top_logprobs", request.packed, frontend.config, frontend.engine.vocab_size
+        )
+        spec = replace(spec, entropy=request.return_entropy, temperature=request.temperature)
+        if request.items is None:
+            self._add_item(request, spec)
+            return
+        items = as_list(request.items, "items", "a list of objects")
+        frontend.limits.check("max_prompts", len(items), "items", "items")
+        if not items or not all(isinstance(item, dict) for item in items):
+            raise InvalidRequestError("items must be a list of at least one object", "items")
+        for index, fields in enumerate(items):
+            try:
+                item = ScoreItem(**fields)
+                self._add_item(request.model_copy(update={f: getattr(item, f) for f in item.model_fields_set}), spec)
+            except InvalidRequestError as error:
+                where = f"items[{index}]"
+                raise InvalidRequestError(f"{where}: {error}", f"{where}.{error.param}", error.code) from None
+
+    def read(self) -> list[ScoredItem]:
+        """Return one result per item. The job must be `done`."""
+        self.raise_failure()
+        if any(updates[-1].finish_reason == "abort" for updates in self._unread.values()):
+            raise EngineError("scoring was aborted before it finished")
+        return [_summarize(tasks) for tasks in self._items]
+
+    def _add_item(self, item: ScoreRequest, spec: ScoreSpec) -> None:
+        limits = self._frontend.limits
+        continuations = as_list(item.continuations, "continuations", "a list of texts or of id lists")
+        if not continuations:
+            raise InvalidRequestError("continuations cannot be empty", "continuations")
+        limits.check("max_choices", len(self.tasks) + len(continuations), "continuations", "continuations")
+        start, sequences = self._encode(item, continuations)
+        lengths = [len(ids) - start for ids in sequences]
+        chosen = self._chosen_ids(item.logprob_token_ids, lengths)
+        spec = replace(spec, selected=max((len(ids) for positions in chosen for ids in positions), default=0))
+        self.entries += sum(lengths) * width(spec)
+        limits.check_entries(self.entries, item.packed, "top_logprobs" if spec.k else "logprob_token_ids")
+        self._items.append(
+            [
+                self.add_task(
+                    Prompt(ids, self._frontend.tokenizer.decode),
+                    cache_salt=item.cache_salt,
+                    prompt_scores=spec,
+                    score_from=start,
+                    prompt_selected_ids=_padded(chosen[i], lengths[i], spec.selected) if spec.selected else None,
+                )
+                for i, ids in enumerate(sequences)
+            ]
+        )
+
+    def _encode(self, item: ScoreRequest, continuations: list[Any]) -> tuple[int, list[list[int]]]:
+        """Return the first position to score, and each continuation's ids with the context before them."""
+        if item.messages is not None and item.context is not None:
+            raise InvalidRequestError("context cannot be sent with messages", "context")
+        if item.messages is None and not isinstance(item.context, str | None):
+            ids = as_list(item.context, "context", "a text or token ids")
+            context = self._inputs.ids(self._inputs.fit(ids, "context"), "context") if ids else []
+        else:
+            context = self._join(item, [], [""], "context")[0]
+        ending = []
+        if item.score_end_token:
+            if (end := self._frontend.tokenizer.end_of_turn_id) is None:
+                raise InvalidRequestError("score_end_token: this model has no end token", "score_end_token")
+            ending.append(end)
+
+        start, sequences, field = len(context), [], "continuations"
+        for first in range(0, len(continuations), _ENCODE_BATCH):
+            batch = continuations[first : first + _ENCODE_BATCH]
+            joined = iter(self._join(item, context, [text for text in batch if isinstance(text, str)], field))
+            for index, given in enumerate(batch, first):
+                ids = next(joined) if isinstance(given, str) else context + as_list(given, field, "texts or id lists")
+                shared = _shared_length(context, ids)
+                if shared == len(ids):
+                    raise InvalidRequestError(f"continuations[{index}] is empty", field)
+                rest = self._inputs.ids(self._inputs.fit(ids + ending, field)[shared:], field)
+                sequences.append(context[:shared] + rest)  # The context's integer objects are shared.
+                start = min(start, shared)
+        if context and not start:
+            message = "context and a continuation merge into the first token, which cannot be scored; lengthen context"
+            raise InvalidRequestError(message, "context")
+        return start, sequences
+
+    def _join(self, item: ScoreRequest, context: list[int], texts: list[str], field: str) -> list[list[int]]:
+        """Encode each text jointly with the context, unless that came as ids."""
+        if not texts:
+            return []
+        if item.messages is not None:
+            return self._inputs.chat(item.messages, item, bool(item.add_special_tokens), texts)
+        encode, limit = self._frontend.tokenizer.encode, self._frontend.engine.max_model_len
+        if isinstance(item.context, str | None):
+            texts = [(item.context or "") + text for text in texts]
+            return encode(texts, add_special_tokens=item.add_special_tokens is not False, limit=limit, param=field)
+        return [context + ids for ids in encode(texts, add_special_tokens=False, limit=limit, param=field)]
+
+    def _chosen_ids(self, given: Any, lengths: list[int]) -> list[list[list[int]]]:
+        """Return per continuation a list of ids for each position, or a single list for all of them."""
+        field = "logprob_token_ids"
+        given = [] if given is None else as_list(given, field, "a list")
+        if not given or not hasattr(given[0], "__len__"):
+            return [[self._inputs.id_set(given, field)]] * len(lengths)
+        if len(given) != len(lengths):
+            raise InvalidRequestError(f"{field} has {len(given)} lists for {len(lengths)} continuations", field)
+        chosen = []
+        for index, length in enumerate(lengths):
+            positions = as_list(given[index], field, "one list of ids per position")
+            if len(positions) != length:
+                message = f"{field}[{index}] has {len(positions)} lists, but that continuation has {length} positions"
+                raise InvalidRequestError(message, field)
+            chosen.append([self._inputs.id_set(ids, field) for ids in positions])
+        return chosen
+
+
+def _shared_length(context: list[int], ids: list[int]) -> int:
+    if ids[: len(context)] == context:
+        return len(context)
+    return next((i for i, (a, b) in enumerate(zip(context, ids, strict=False)) if a != b), len(ids))
+
+
+def _padded(positions: list[list[int]], length: int, columns: int) -> NDArray[np.int32]:
+    table = np.full((len(positions), columns), -1, np.int32)
+    for row, ids in zip(table, positions, strict=True):
+        row[: len(ids)] = ids
+    return np.broadcast_to(table, (length, columns))
+
+
+def _summarize(tasks: list[Task]) -> ScoredItem:
+    start = tasks[0].score_from
+    results = []
+    for task in tasks:
+        rows = task.prompt_rows
+        assert rows is not None
+        rows["token_id"][0] = task.prompt[start]  # A blank row has none.
+        scored = rows if start else rows[1:]
+        logprob = float(scored["logprob"].astype(np.float64).sum())
+        results.append(Continuation(logprob, 0.0, bool((scored["rank"] == 1).all()), rows))
+    sums = np.array([result.logprob for result in results])
+    weights = np.exp(sums - sums.max())
+    for result, probability in zip(results, (weights / weights.sum()).tolist(), strict=True):
+        result.probability = probability
+    return ScoredItem(start, results)

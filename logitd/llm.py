@@ -1,0 +1,269 @@
+"""The engine in this process, with no server."""
+
+import os
+import weakref
+from collections.abc import Callable, Generator, Mapping, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any, Literal, Self, TypeVar, overload
+
+from pydantic import ValidationError
+from tqdm.auto import tqdm
+
+from logitd.engine.config import EngineConfig
+from logitd.engine.engine import Engine
+from logitd.engine.frontend.frontend import Frontend
+from logitd.engine.frontend.generation import Generation, Output
+from logitd.engine.frontend.inputs import split_prompts
+from logitd.engine.frontend.job import Job
+from logitd.engine.frontend.limits import Limits
+from logitd.engine.frontend.params import ChatOptions, CommonOptions, SamplingParams
+from logitd.engine.frontend.driver import Driver
+from logitd.engine.frontend.scoring import Continuation, ScoreRequest, Scoring
+from logitd.engine.scores import ScoreRows
+from logitd.errors import EngineError, InvalidRequestError, StartupError
+from logitd.outputs import CompletionOutput, Logprobs, RequestOutput, Score, ScoreOutput
+
+J = TypeVar("J", bound=Job)
+Params = SamplingParams | Sequence[SamplingParams] | None
+Prompts = str | Sequence[int] | Sequence[str | Sequence[int]]
+Conversation = Sequence[Mapping[str, Any]]
+Stream = Generator[RequestOutput, None, None]
+
+
+class LLM:
+    """A loaded model. The keywords are the engine's and the limits' flags of `logitd serve`.
+
+    Its methods may be called from several threads at once, and their work is batched together.
+    """
+
+    def __init__(self, model: str | os.PathLike[str] | None = None, **flags: Any) -> None:
+        config, limits = _settings(flags if model is None else {"model": os.fspath(model), **flags})
+        self._engine = Engine(config)
+        self._close = weakref.finalize(self, self._engine.close)
+        self._frontend = Frontend(self._engine, config, limits)
+        self.tokenizer = self._frontend.tokenizer
+
+    @overload
+    def generate(
+        self, prompts: Prompts, sampling_params: Params = ..., *, use_tqdm: bool = ..., stream: Literal[False] = ...
+    ) -> list[RequestOutput]: ...
+    @overload
+    def generate(
+        self, prompts: Prompts, sampling_params: Params = ..., *, use_tqdm: bool = ..., stream: Literal[True]
+    ) -> Stream: ...
+    def generate(
+        self, prompts: Prompts, sampling_params: Params = None, *, use_tqdm: bool = True, stream: bool = False
+    ) -> list[RequestOutput] | Stream:
+        """Continue a text or a list of ids, or many. Results are in input order; a stream yields deltas instead."""
+        inputs = [] if isinstance(prompts, list) and not prompts else split_prompts(prompts, "prompts")
+        params = _one_each(sampling_params, len(inputs))
+        jobs = self._prepare(len(inputs), lambda i: self._frontend.complete([inputs[i]], params[i]))
+        return self._generate(jobs, inputs, use_tqdm, stream)
+
+    @overload
+    def chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        sampling_params: Params = ...,
+        *,
+        use_tqdm: bool = ...,
+        stream: Literal[False] = ...,
+        **options: Any,
+    ) -> list[RequestOutput]: ...
+    @overload
+    def chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        sampling_params: Params = ...,
+        *,
+        use_tqdm: bool = ...,
+        stream: Literal[True],
+        **options: Any,
+    ) -> Stream: ...
+    def chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+        stream: bool = False,
+        **options: Any,
+    ) -> list[RequestOutput] | Stream:
+        """Answer a conversation, or many. `options` are `tools`, `chat_template_kwargs` and the like."""
+        many = isinstance(messages, Sequence) and all(isinstance(entry, list | tuple) for entry in messages)
+        inputs: Sequence[Any] = messages if many and not isinstance(messages, str) else [messages]
+        params, chat_options = _one_each(sampling_params, len(inputs)), ChatOptions(**options)
+        jobs = self._prepare(len(inputs), lambda i: self._frontend.chat(inputs[i], params[i], chat_options))
+        return self._generate(jobs, inputs, use_tqdm, stream)
+
+    @overload
+    def score(self, *, items: Sequence[Mapping[str, Any]], use_tqdm: bool = ..., **fields: Any) -> list[ScoreOutput]: ...
+    @overload
+    def score(
+        self,
+        context: str | Sequence[int] | None = ...,
+        continuations: Sequence[str | Sequence[int]] = ...,
+        *,
+        items: None = ...,
+        **fields: Any,
+    ) -> ScoreOutput: ...
+    def score(
+        self,
+        context: str | Sequence[int] | None = None,
+        continuations: Sequence[str | Sequence[int]] | None = None,
+        *,
+        items: Sequence[Mapping[str, Any]] | None = None,
+        use_tqdm: bool = True,
+        **fields: Any,
+    ) -> ScoreOutput | list[ScoreOutput]:
+        """Score continuations of a context, or of each of `items`. The fields are those of `/v1/logprobs`."""
+        fields |= {"context": context, "continuations": continuations}
+        request = ScoreRequest(**fields, items=items)
+        if items is None:
+            jobs = self._prepare(1, lambda _: self._frontend.score(request))
+        elif isinstance(items, Sequence) and all(isinstance(item, Mapping) for item in items):
+            # A job each, so that the limits on one request do not bound the list.
+            jobs = self._prepare(len(items), lambda i: self._frontend.score(ScoreRequest(**{**fields, **items[i]})))
+        else:
+            raise InvalidRequestError("items must be a list of dicts", "items")
+        self._finish(jobs, use_tqdm and items is not None)
+        results = [self._score_output(job) for job in jobs]
+        return results[0] if items is None else results
+
+    def update_weights(self, weights: str | os.PathLike[str] | Mapping[str, Any]) -> None:
+        """Take a safetensors folder, or tensors by checkpoint name. Running work ends first; all or nothing changes."""
+        self._engine.update_weights(weights if isinstance(weights, Mapping) else Path(weights))
+
+    def reset_prefix_cache(self) -> None:
+        self._engine.reset_prefix_cache()
+
+    def close(self) -> None:
+        """Stop the engine. Dropping the last reference does the same."""
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _prepare(self, count: int, make: Callable[[int], J]) -> list[J]:
+        """Check every input before any runs, so that a mistake late in a list costs no work."""
+        if not self._close.alive:
+            raise EngineError("this LLM is closed")
+        jobs = []
+        for index in range(count):
+            try:
+                jobs.append(make(index))
+            except InvalidRequestError as error:
+                if count == 1:
+                    raise
+                raise InvalidRequestError(f"input {index}: {error}", error.param, error.code) from None
+        return jobs
+
+    def _progress(self, jobs: Sequence[Job], use_tqdm: bool) -> Generator[int, None, None]:
+        """Run the jobs, and yield the index of one whenever it has news."""
+        with Driver() as driver, tqdm(total=len(jobs), unit="input", disable=not use_tqdm) as bar:
+            indices = {job: index for index, job in enumerate(jobs)}
+            for job in jobs:
+                driver.start(job)
+            while driver.running:
+                for job in driver.wait():
+                    if job.done:
+                        bar.update()
+                    yield indices[job]
+
+    def _finish(self, jobs: Sequence[Job], use_tqdm: bool) -> None:
+        with closing(self._progress(jobs, use_tqdm)) as progress:
+            for index in progress:
+                jobs[index].raise_failure()
+
+    def _generate(
+        self, jobs: list[Generation], inputs: Sequence[Any], use_tqdm: bool, stream: bool
+    ) -> list[RequestOutput] | Stream:
+        if stream:
+            return self._stream(jobs, inputs, use_tqdm)
+        self._finish(jobs, use_tqdm)
+        return [self._request_output(index, inputs[index], job, job.read()) for index, job in enumerate(jobs)]
+
+    def _stream(self, jobs: list[Generation], inputs: Sequence[Any], use_tqdm: bool) -> Stream:
+        with closing(self._progress(jobs, use_tqdm)) as progress:
+            for index in progress:
+                if outputs := jobs[index].read():
+                    yield self._request_output(index, inputs[index], jobs[index], outputs)
+
+    def _request_output(self, index: int, given: Any, job: Generation, outputs: list[Output]) -> RequestOutput:
+        samples = [
+            CompletionOutput(
+                output.index,
+                output.text,
+                output.token_ids,
+                None if output.rows is None else self._view(output.rows, job.params, ranked=not job.selected),
+                output.finish_reason,
+                output.stop_reason,
+                output.reasoning,
+                output.tool_calls,
+                output.weight_versions,
+            )
+            for output in outputs
+        ]
+        rows = outputs[0].prompt_rows if outputs[0].index == 0 else None
+        return RequestOutput(
+            index,
+            given if isinstance(given, str) else None,
+            job.prompts[0].token_ids,
+            None if rows is None else self._view(rows, job.params, may_have_entropy=False),
+            samples,
+            job.done,
+            job.cached_tokens,
+        )
+
+    def _score_output(self, job: Scoring) -> ScoreOutput:
+        [item] = job.read()
+        scores = [self._score(result, job.request) for result in item.results]
+        return ScoreOutput(item.context_tokens, scores, job.cached_tokens)
+
+    def _score(self, result: Continuation, request: ScoreRequest) -> Score:
+        view, selected = self._view(result.rows, request), result.rows["selected_logprobs"]
+        return Score(
+            result.logprob,
+            result.probability,
+            result.is_greedy,
+            view.tokens,
+            view.token_ids,
+            view.logprobs,
+            view.ranks,
+            view.top_token_ids,
+            view.top_logprobs,
+            selected if selected.shape[1] else None,
+            view.entropy,
+        )
+
+    def _view(
+        self, rows: ScoreRows, options: CommonOptions, ranked: bool = True, may_have_entropy: bool = True
+    ) -> Logprobs:
+        strings = self.tokenizer.token_strings if options.include_logprobs_decode_token else None
+        return Logprobs(rows, strings, ranked, may_have_entropy and options.return_entropy)
+
+
+def _settings(flags: dict[str, Any]) -> tuple[EngineConfig, Limits]:
+    try:
+        config = EngineConfig(**{name: value for name, value in flags.items() if name not in Limits.model_fields})
+        limits = Limits(**{name: value for name, value in flags.items() if name in Limits.model_fields})
+    except ValidationError as error:
+        detail = error.errors()[0]
+        raise StartupError(f"{detail['loc'][0]}: {detail['msg']}") from None
+    if "max_logprob_entries" not in flags:  # Results are arrays here, whatever their format.
+        limits = limits.model_copy(update={"max_logprob_entries": limits.max_packed_logprob_entries})
+    return config, limits
+
+
+def _one_each(params: Params, count: int) -> Sequence[SamplingParams]:
+    if params is None or isinstance(params, SamplingParams):
+        return [params or SamplingParams()] * count
+    if not isinstance(params, Sequence) or not all(isinstance(entry, SamplingParams) for entry in params):
+        raise InvalidRequestError("sampling_params must be a SamplingParams or a list of them", "sampling_params")
+    if len(params) != count:
+        raise InvalidRequestError(f"sampling_params has {len(params)} entries for {count} inputs", "sampling_params")
+    return params
