@@ -12,13 +12,13 @@ from tqdm.auto import tqdm
 
 from logitd.engine.config import EngineConfig
 from logitd.engine.engine import Engine
+from logitd.engine.frontend.driver import Driver
 from logitd.engine.frontend.frontend import Frontend
 from logitd.engine.frontend.generation import Generation, Output
 from logitd.engine.frontend.inputs import split_prompts
 from logitd.engine.frontend.job import Job
 from logitd.engine.frontend.limits import Limits
 from logitd.engine.frontend.params import ChatOptions, CommonOptions, SamplingParams
-from logitd.engine.frontend.driver import Driver
 from logitd.engine.frontend.scoring import Continuation, ScoreRequest, Scoring
 from logitd.engine.scores import ScoreRows
 from logitd.errors import EngineError, InvalidRequestError, StartupError
@@ -98,7 +98,9 @@ class LLM:
         return self._generate(jobs, inputs, use_tqdm, stream)
 
     @overload
-    def score(self, *, items: Sequence[Mapping[str, Any]], use_tqdm: bool = ..., **fields: Any) -> list[ScoreOutput]: ...
+    def score(
+        self, *, items: Sequence[Mapping[str, Any]], use_tqdm: bool = ..., **fields: Any
+    ) -> list[ScoreOutput]: ...
     @overload
     def score(
         self,

@@ -7,7 +7,7 @@ import numpy as np
 
 from logitd.engine.config import EngineConfig
 from logitd.engine.frontend.generation import Generation
-from logitd.engine.frontend.inputs import Inputs, split_prompts
+from logitd.engine.frontend.inputs import Inputs, as_list, split_prompts
 from logitd.engine.frontend.job import Prompt
 from logitd.engine.frontend.limits import Limits
 from logitd.engine.frontend.model_defaults import end_token_ids, sampling_defaults
@@ -64,8 +64,7 @@ class Frontend:
             raise InvalidRequestError(f"{field} must hold token ids, not text", field)
         add_special_tokens = params.add_special_tokens is not False
         batch = self.inputs.prompts(prompts, field, add_special_tokens, params.truncate_prompt_tokens)
-        output_format = _output_format(params)
-        plan = self._planner.completion(output_format, self._stop_ids(params, None, output_format is not None))
+        plan = self._planner.completion(_output_format(params), self._stop_ids(params))
         return self._generation(batch, params, plan, default_max_tokens)
 
     def chat(
@@ -85,12 +84,11 @@ class Frontend:
         if prompt_token_ids is None:
             [ids] = self.inputs.chat(messages, options, bool(params.add_special_tokens), keep=keep)
         else:
-            [ids] = self.inputs.prompts([self.inputs.ids(prompt_token_ids, f := "prompt_token_ids")], f, keep=keep)
+            field = "prompt_token_ids"
+            [ids] = self.inputs.prompts([as_list(prompt_token_ids, field, "a list of token ids")], field, keep=keep)
         tools = Tools.from_request(options.tools, options.tool_choice, options.parallel_tool_calls)
-        output_format = _output_format(params)
-        constrained = output_format is not None or (tools is not None and options.tool_choice not in ("auto", "none"))
-        stop_ids = self._stop_ids(params, self.tokenizer.end_of_turn_id, constrained)
-        return self._generation([ids], params, self._planner.chat(ids, output_format, tools, stop_ids), None)
+        stop_ids = self._stop_ids(params, self.tokenizer.end_of_turn_id)
+        return self._generation([ids], params, self._planner.chat(ids, _output_format(params), tools, stop_ids), None)
 
     def score(self, request: ScoreRequest) -> Scoring:
         return Scoring(self, request)
@@ -100,9 +98,8 @@ class Frontend:
         self.limits.check("max_prompts", prompts, field, "prompts")
         self.limits.check("max_choices", prompts * params.n, "n", "choices over all prompts")
 
-    def _stop_ids(self, params: GenerationParams, end_of_turn: int | None, constrained: bool) -> frozenset[int]:
-        """A complete grammar allows nothing but an end token, so there `ignore_eos` has no effect."""
-        ends = () if params.ignore_eos and not constrained else (*self._end_ids, end_of_turn)
+    def _stop_ids(self, params: GenerationParams, end_of_turn: int | None = None) -> frozenset[int]:
+        ends = () if params.ignore_eos else (*self._end_ids, end_of_turn)
         known = [i for i in ends if i is not None and 0 <= i < self.engine.vocab_size]
         return frozenset(known + self.inputs.id_set(params.stop_token_ids, "stop_token_ids"))
 
@@ -115,6 +112,8 @@ class Frontend:
         selected = self.inputs.id_set(params.logprob_token_ids, "logprob_token_ids")
         reporting = Reporting(params, selected, self.config, self.engine.vocab_size)
         sampling = self._sampling(params, plan.stop_ids)
+        if params.min_tokens and plan.constraint():
+            raise InvalidRequestError("min_tokens cannot be used with a grammar, which decides the end", "min_tokens")
 
         room = self.engine.max_model_len + 1  # The last token is sampled but never run.
         if (wanted := params.token_budget()) is None:

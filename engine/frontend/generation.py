@@ -158,7 +158,7 @@ class Generation(Job):
         if rows is None or (first_update.finish_reason == "abort" and first_update.token_id is None):
             rows = np.empty(len(task.prompt), task.prompt_scores.dtype)
             blank(rows)
-        rows["token_id"] = task.prompt
+            rows["token_id"] = task.prompt
         self._prompt_rows[task] = rows
 
 

@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from logitd.engine.task import Task, Update
-from logitd.errors import EngineError
+from logitd.errors import EngineError, InvalidRequestError
 
 if TYPE_CHECKING:
     from logitd.engine.engine import Engine
@@ -105,6 +105,8 @@ class Job:
         return updates
 
     def raise_failure(self) -> None:
+        if isinstance(self._error, InvalidRequestError):  # Such as bans that leave no token to draw.
+            raise self._error
         if self._error:
             raise EngineError(f"the engine failed on this request: {self._error}") from self._error
 

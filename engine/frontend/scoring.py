@@ -202,7 +202,6 @@ def _summarize(tasks: list[Task]) -> ScoredItem:
     for task in tasks:
         rows = task.prompt_rows
         assert rows is not None
-        rows["token_id"][0] = task.prompt[start]  # A blank row has none.
         scored = rows if start else rows[1:]
         logprob = float(scored["logprob"].astype(np.float64).sum())
         results.append(Continuation(logprob, 0.0, bool((scored["rank"] == 1).all()), rows))
