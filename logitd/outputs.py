@@ -16,7 +16,7 @@ _JSON_FLOOR = -9999.0
 @dataclass
 class Logprob:
     logprob: float
-    rank: int | None  # From 1. None for an id from `logprob_token_ids`.
+    rank: int | None  # From 1. None for alternatives that come in request order or in id order.
     decoded_token: str | None
 
 
@@ -32,12 +32,12 @@ class Logprobs(Sequence[Row]):
     def __init__(self, rows: ScoreRows, strings: Sequence[str] | None, ranked: bool, has_entropy: bool) -> None:
         self._rows = rows
         self._strings = strings
-        self._ranked = ranked
         self.token_ids: NDArray[np.int32] = rows["token_id"]
         self.logprobs: NDArray[np.float32] = rows["logprob"]
         self.ranks: NDArray[np.int32] = rows["rank"]
         self.top_logprobs: NDArray[np.float32] = rows["top_logprobs"]
         in_id_order = rows["top_ids"].shape != self.top_logprobs.shape
+        self._ranked = ranked and not in_id_order
         self.top_token_ids: NDArray[np.int32] | None = None if in_id_order else rows["top_ids"]
         self.entropy: NDArray[np.float32] | None = rows["entropy"] if has_entropy else None
 
@@ -58,11 +58,7 @@ class Logprobs(Sequence[Row]):
         if (rank := int(self.ranks[index])) < 0:
             return None
         values = self.top_logprobs[index]
-        if self.top_token_ids is None:
-            ids = np.argsort(-values, kind="stable")
-            values = values[ids]
-        else:
-            ids = self.top_token_ids[index]
+        ids = np.arange(len(values)) if self.top_token_ids is None else self.top_token_ids[index]
         strings, actual = self._strings, int(self.token_ids[index])
         row = {actual: Logprob(float(self.logprobs[index]), rank, strings[actual] if strings else None)}
         for place, (i, value) in enumerate(zip(ids.tolist(), values.tolist(), strict=True), 1):

@@ -109,7 +109,8 @@ def test_modes_chosen_ids_and_entropy(llm):
     assert chosen.top_logprobs[0] == pytest.approx(truth[[900, 7]], abs=1e-3)
     assert chosen.entropy[0] == pytest.approx(-(np.exp(truth) * truth).sum(), abs=1e-3)
     assert first(logprobs=-1, logprobs_format="base64").top_logprobs[0] == pytest.approx(truth, abs=1e-3)
-    assert first(logprobs=-1, logprobs_format="base64")[0] == first(logprobs=-1)[0]
+    by_id, by_rank = first(logprobs=-1, logprobs_format="base64")[0], first(logprobs=-1)[0]
+    assert {i: entry.logprob for i, entry in by_id.items()} == {i: entry.logprob for i, entry in by_rank.items()}
 
     halved = (2 * truth - np.logaddexp.reduce(2 * truth)).max()
     for fields in ({"temp_scaled_logprobs": True}, {"logprobs_mode": "processed_logprobs"}):

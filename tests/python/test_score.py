@@ -64,7 +64,9 @@ def test_chosen_ids_temperature_and_entropy(llm):
     [ragged] = llm.score([5], [[6, 7]], logprob_token_ids=[[[8], [8, 9]]], temperature=2).results
     wanted = [[expected[0, 8], np.nan], expected[1, [8, 9]]]
     np.testing.assert_allclose(ragged.selected_logprobs, wanted, atol=1e-3)
-    [arrays] = llm.score(np.array([5]), np.array([[6, 7]]), logprob_token_ids=np.array([[[9], [8]]]), temperature=2).results
+    [arrays] = llm.score(
+        np.array([5]), np.array([[6, 7]]), logprob_token_ids=np.array([[[9], [8]]]), temperature=2
+    ).results
     assert arrays.selected_logprobs[:, 0].tolist() == flat.selected_logprobs.diagonal().tolist()
 
 

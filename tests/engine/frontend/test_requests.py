@@ -89,7 +89,9 @@ def test_the_three_counts_share_one_ceiling():
     asks = [(complete, "logprobs", {}), (complete, "prompt_logprobs", {}), (score, "top_logprobs", {})]
     for request, field, more in [*asks, (chat, "top_logprobs", {"logprobs": True})]:
         request(capped, **{field: 20}, **more)
-        assert str(refusal(request, capped, **{field: 21}, **more)).startswith(f"{field} is 21; this server allows 0 to 20")
+        assert str(refusal(request, capped, **{field: 21}, **more)).startswith(
+            f"{field} is 21; this server allows 0 to 20"
+        )
         assert f"whole vocabulary of {V}" in str(refusal(request, capped, **{field: -1}, **more))
         assert "--enable-logprob" in str(refusal(request, off, **{field: 0}, **more))
     assert refusal(chat, off, logprobs=True).param == "logprobs"
