@@ -1,0 +1,5 @@
+import sys
+
+from logitd.cli import main
+
+sys.exit(main())

@@ -1,0 +1,124 @@
+"""Request bodies: the front end's own models, plus the fields that only HTTP has."""
+
+import json
+import logging
+from collections.abc import Iterator
+from typing import Literal, NoReturn, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from logitd.engine.frontend.fields import Objects, Prompts, RequestModel, Text, TokenIds
+from logitd.engine.frontend.params import ChatOptions, ChatParams, SamplingParams
+from logitd.engine.frontend.scoring import ScoreRequest
+from logitd.errors import InvalidRequestError
+
+logger = logging.getLogger(__name__)
+
+_MOST_UNKNOWN_FIELDS = 256  # Callers choose these names, so the set and the log need a bound.
+_unknown_fields: set[str] = set()
+
+_OPEN = ConfigDict(extra="allow")
+
+
+class Body(RequestModel):
+    model_config = _OPEN
+
+    model: Text | None = Field(None, description="may be left out: a server has one model")
+
+
+class StreamOptions(RequestModel):
+    model_config = _OPEN
+
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class StreamableBody(Body):
+    stream: bool = False
+    stream_options: StreamOptions = Field(default_factory=StreamOptions)
+
+
+class OpenAIBody(StreamableBody):
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+
+
+class CompletionBody(OpenAIBody, SamplingParams):
+    model_config = _OPEN
+
+    prompt: Prompts = None
+    prompt_token_ids: Prompts = Field(None, description="overrides prompt")
+
+
+class ChatBody(OpenAIBody, ChatParams):
+    model_config = _OPEN
+
+    messages: Objects | None = None
+    prompt_token_ids: TokenIds | None = Field(None, description="overrides messages")
+
+
+class GenerateParams(SamplingParams):
+    model_config = _OPEN
+
+
+class GenerateBody(StreamableBody):
+    token_ids: TokenIds
+    sampling_params: GenerateParams = Field(default_factory=GenerateParams)
+    request_id: Text | None = Field(None, max_length=256, description="returned in the reply")
+    cache_salt: Text = Field("", max_length=1024)
+
+
+class ScoreBody(Body, ScoreRequest):
+    model_config = _OPEN
+
+
+class TokenizeBody(Body, ChatOptions):
+    model_config = _OPEN
+
+    prompt: Text | None = None
+    messages: Objects | None = None
+    add_special_tokens: bool | None = Field(None, description="by default on for a prompt and off for messages")
+    return_token_strs: bool = True
+
+
+class DetokenizeBody(Body):
+    tokens: TokenIds
+
+
+class PauseBody(Body):
+    mode: Literal["abort", "wait", "keep"] | None = Field(None, description="for running requests; abort by default")
+
+
+class UpdateWeightsBody(Body):
+    weight_dir: Text = Field(description="a safetensors folder under the folder of --enable-weight-updates")
+
+
+AnyBody = TypeVar("AnyBody", bound=Body)
+
+
+def parse_body(data: bytes, model: type[AnyBody]) -> AnyBody:
+    """Read a body as JSON, whatever its Content-Type. This takes long for a large one, so call it in a thread."""
+    try:
+        fields = json.loads(data or b"{}", parse_constant=_refuse_constant)
+    except (ValueError, RecursionError) as error:
+        raise InvalidRequestError(f"the body is not valid JSON: {error}") from None
+    if not isinstance(fields, dict):
+        raise InvalidRequestError("the body must be a JSON object")
+    body = model(**fields)
+    for name in _extra_names(body):
+        if len(_unknown_fields) >= _MOST_UNKNOWN_FIELDS:
+            break
+        if name not in _unknown_fields:
+            _unknown_fields.add(name)
+            logger.warning("ignoring the unknown request field %r", name)
+    return body
+
+
+def _refuse_constant(name: str) -> NoReturn:
+    raise ValueError(f"{name} is not a JSON number")
+
+
+def _extra_names(model: BaseModel) -> Iterator[str]:
+    yield from (name[:64] for name in model.model_extra or ())
+    if isinstance(model, GenerateBody):
+        yield from _extra_names(model.sampling_params)

@@ -1,0 +1,1 @@
+"""Replies as JSON bytes, written straight from score arrays. Nothing here imports FastAPI."""

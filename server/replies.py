@@ -1,0 +1,238 @@
+"""What each inference route answers, whole or as stream chunks."""
+
+import time
+from typing import ClassVar
+
+from logitd.engine.frontend.generation import Generation, Output
+from logitd.engine.frontend.job import Job
+from logitd.engine.frontend.params import GenerationParams
+from logitd.engine.frontend.scoring import Scoring
+from logitd.server.bodies import Body, StreamableBody
+from logitd.server.encoding.logprobs import Json, LogprobWriter
+from logitd.server.encoding.rows import TokenTable
+from logitd.server.encoding.scoring import score_reply, usage
+
+
+class Reply:
+    """Reads one job. The values that it returns are for `Document`, and still hold arrays."""
+
+    id_prefix: ClassVar[str]
+    streamed = False
+
+    def __init__(self, job: Job, body: Body) -> None:
+        self.job = job
+        self.body = body
+        self.head: Json = {}  # What every chunk starts with.
+        # For the request log, per choice.
+        self.texts: list[list[str]] = []
+        self.finish_reasons: list[str | None] = []
+
+    def sign(self, request_id: str, model: str) -> None:
+        self.head.update(id=f"{self.id_prefix}-{request_id}", created=int(time.time()), model=model)
+
+    def whole(self) -> Json:
+        raise NotImplementedError
+
+    def chunks(self) -> list[Json]:
+        """Return the chunks for all that is new since the last call."""
+        raise NotImplementedError
+
+
+class ScoreReply(Reply):
+    id_prefix = "logprobs"
+
+    def __init__(self, scoring: Scoring, body: Body, table: TokenTable) -> None:
+        super().__init__(scoring, body)
+        self._scoring, self._table = scoring, table
+
+    def whole(self) -> Json:
+        return {**self.head, "object": "logprobs", **score_reply(self._scoring, self._table)}
+
+
+class GenerationReply(Reply):
+    object_name: ClassVar[str]
+    chunk_name: ClassVar[str]
+
+    def __init__(
+        self, generation: Generation, body: StreamableBody, params: GenerationParams, table: TokenTable
+    ) -> None:
+        super().__init__(generation, body)
+        self.streamed = body.stream
+        self.head["object"] = self.chunk_name if body.stream else self.object_name
+        self.texts = [[] for _ in range(generation.n_choices)]
+        self.finish_reasons = [None] * generation.n_choices
+        self._generation = generation
+        self._options = body.stream_options
+        self._with_ids: bool = getattr(body, "return_token_ids", False)
+        self._writer = LogprobWriter(
+            table,
+            packed=params.packed,
+            decode=params.include_logprobs_decode_token,
+            ids_as_tokens=getattr(body, "return_tokens_as_token_ids", False),
+            with_ids=self._with_ids,
+            entropy=generation.entropy,
+        )
+        self._tokens = 0
+        self._unfinished = generation.n_choices
+
+    def whole(self) -> Json:
+        outputs = self._generation.read()
+        for output in outputs:
+            self._note(output)
+        return {**self.head, **self._whole(outputs), "usage": usage(self.job, self._tokens)}
+
+    def chunks(self) -> list[Json]:
+        chunks = []
+        for output in self._generation.read():
+            self._note(output)
+            for fields in self._chunks(output):
+                chunk = {**self.head, **fields}
+                if self._options.continuous_usage_stats:
+                    chunk["usage"] = usage(self.job, self._tokens)
+                elif self._options.include_usage:
+                    chunk["usage"] = None
+                chunks.append(chunk)
+            if not self._unfinished and self._options.include_usage:
+                chunks.append({**self.head, "choices": [], "usage": usage(self.job, self._tokens)})
+        return chunks
+
+    def _whole(self, outputs: list[Output]) -> Json:
+        raise NotImplementedError
+
+    def _chunks(self, output: Output) -> list[Json]:
+        raise NotImplementedError
+
+    def _note(self, output: Output) -> None:
+        self._tokens += len(output.token_ids)
+        texts = self.texts[output.index]
+        texts.append(output.reasoning + output.text)
+        for call in output.tool_calls:
+            texts.append((call.name or "") + call.arguments)
+        if output.finish_reason:
+            self.finish_reasons[output.index] = output.finish_reason
+            self._unfinished -= 1
+
+    def _choice(self, output: Output, **fields: object) -> Json:
+        fields.update(index=output.index, finish_reason=output.finish_reason, stop_reason=output.stop_reason)
+        if output.finish_reason and len(output.weight_versions) > 1:
+            fields["weight_versions"] = _weight_versions(output)
+        return fields
+
+
+def _weight_versions(output: Output) -> list[Json]:
+    return [{"first_token": first, "version": version} for first, version in output.weight_versions]
+
+
+def _empty_choice(output: Output, **fields: object) -> Json:
+    return {"index": output.index, "logprobs": None, "finish_reason": None, "stop_reason": None, **fields}
+
+
+class CompletionReply(GenerationReply):
+    id_prefix = "cmpl"
+    object_name = chunk_name = "text_completion"
+
+    def _whole(self, outputs: list[Output]) -> Json:
+        return {"choices": [self._tokens_of(output) | self._prompt_of(output) for output in outputs]}
+
+    def _chunks(self, output: Output) -> list[Json]:
+        choice = self._tokens_of(output)
+        if not output.first:
+            return [{"choices": [choice]}]
+        if not self._with_ids:
+            return [{"choices": [choice | self._prompt_of(output)]}]
+        opening = _empty_choice(output, text="", token_ids=[], completion_token_ids=None, **self._prompt_of(output))
+        return [{"choices": [opening]}, {"choices": [choice]}]
+
+    def _tokens_of(self, output: Output) -> Json:
+        logprobs = self._writer.completion(output.rows, output.text_offsets)
+        choice = self._choice(output, text=output.text, logprobs=logprobs, prompt_logprobs=None)
+        if self._with_ids:
+            choice.update(prompt_token_ids=None, token_ids=output.token_ids, completion_token_ids=output.token_ids)
+        return choice
+
+    def _prompt_of(self, output: Output) -> Json:
+        fields: Json = {"prompt_logprobs": self._writer.prompt(output.prompt_rows)}
+        if self._with_ids:
+            fields["prompt_token_ids"] = output.prompt.token_ids
+        return fields
+
+
+class ChatReply(GenerationReply):
+    id_prefix = "chatcmpl"
+    object_name, chunk_name = "chat.completion", "chat.completion.chunk"
+
+    def _whole(self, outputs: list[Output]) -> Json:
+        prompt_ids = {"prompt_token_ids": outputs[0].prompt.token_ids} if self._with_ids else {}
+        prompt_logprobs = self._writer.prompt(outputs[0].prompt_rows)
+        choices = []
+        for output in outputs:
+            content = None if output.tool_calls else ""
+            message = {"role": "assistant", "content": content, **self._said(output), **prompt_ids}
+            choices.append({**self._tokens_of(output, "message", message), "prompt_logprobs": prompt_logprobs})
+        return {"choices": choices, "prompt_logprobs": prompt_logprobs, **prompt_ids}
+
+    def _chunks(self, output: Output) -> list[Json]:
+        chunks = [self._role_chunk(output)] if output.first else []
+        delta = self._said(output)
+        # The OpenAI SDK's stream helper misses a call that opens in the finishing chunk.
+        if output.finish_reason and any(call.id for call in output.tool_calls):
+            chunks.append({"choices": [_empty_choice(output, delta=delta)]})
+            delta = {}
+        if delta or output.token_ids or output.finish_reason:
+            chunks.append({"choices": [self._tokens_of(output, "delta", delta)]})
+        return chunks
+
+    def _role_chunk(self, output: Output) -> Json:
+        delta: Json = {"role": "assistant", "content": ""}
+        choice = _empty_choice(output, delta=delta)
+        chunk: Json = {"choices": [choice]}
+        if output.prompt_rows is not None:
+            choice["prompt_logprobs"] = self._writer.prompt(output.prompt_rows)
+        if self._with_ids:
+            delta["prompt_token_ids"] = output.prompt.token_ids
+            if output.index == 0:
+                chunk["prompt_token_ids"] = output.prompt.token_ids
+        return chunk
+
+    def _tokens_of(self, output: Output, name: str, message: Json) -> Json:
+        choice = self._choice(output, logprobs=self._writer.chat(output.rows))
+        choice[name] = message
+        if self._with_ids:
+            choice["token_ids"] = message["completion_token_ids"] = output.token_ids
+        return choice
+
+    def _said(self, output: Output) -> Json:
+        said: Json = {"content": output.text} if output.text else {}
+        if output.reasoning:
+            said["reasoning_content"] = said["reasoning"] = output.reasoning
+        for call in output.tool_calls:
+            fields: Json = {"index": call.index} if self.streamed else {}
+            if call.id:
+                fields.update(id=call.id, type="function", function={"name": call.name, "arguments": call.arguments})
+            else:
+                fields["function"] = {"arguments": call.arguments}
+            said.setdefault("tool_calls", []).append(fields)
+        return said
+
+
+class GenerateReply(GenerationReply):
+    """Ids in and ids out, for training loops."""
+
+    id_prefix = "generate"
+    object_name, chunk_name = "generate", "generate.chunk"
+
+    def sign(self, request_id: str, model: str) -> None:
+        super().sign(request_id, model)
+        self.head["request_id"] = getattr(self.body, "request_id", None) or request_id
+
+    def _whole(self, outputs: list[Output]) -> Json:
+        choices = []
+        for output in outputs:
+            logprobs = self._writer.generated(output.rows, self._generation.selected)
+            choices.append(self._choice(output, token_ids=output.token_ids, logprobs=logprobs))
+            if output.finish_reason:
+                choices[-1]["weight_versions"] = _weight_versions(output)
+        return {"choices": choices, "prompt_logprobs": self._writer.prompt(outputs[0].prompt_rows)}
+
+    def _chunks(self, output: Output) -> list[Json]:
+        return [self._whole([output])]

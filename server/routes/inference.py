@@ -1,0 +1,42 @@
+"""The routes that run the model."""
+
+from logitd.errors import InvalidRequestError
+from logitd.server import schemas
+from logitd.server.bodies import ChatBody, CompletionBody, GenerateBody, ScoreBody
+from logitd.server.replies import ChatReply, CompletionReply, GenerateReply, Reply, ScoreReply
+from logitd.server.routes.router import Router
+
+
+def add_inference_routes(router: Router) -> None:
+    frontend, table = router.service.frontend, router.service.table
+
+    @router.post("/v1/completions", CompletionBody, schemas.Completion)
+    def complete(body: CompletionBody) -> Reply:
+        """Continue or score prompts."""
+        field = "prompt" if body.prompt_token_ids is None else "prompt_token_ids"
+        return CompletionReply(frontend.complete(getattr(body, field), body, field=field), body, body, table)
+
+    @router.post("/v1/chat/completions", ChatBody, schemas.ChatCompletion)
+    def chat(body: ChatBody) -> Reply:
+        """Answer a conversation."""
+        if body.stream and body.packed:
+            message = 'logprobs_format "base64" cannot be streamed on chat: clients would join its chunks wrongly'
+            raise InvalidRequestError(message, "logprobs_format")
+        generation = frontend.chat(body.messages, body, prompt_token_ids=body.prompt_token_ids)
+        return ChatReply(generation, body, body, table)
+
+    @router.post("/v1/logprobs", ScoreBody, schemas.Scores)
+    def score(body: ScoreBody) -> Reply:
+        """Score continuations without generating."""
+        return ScoreReply(frontend.score(body), body, table)
+
+    @router.post("/inference/v1/generate", GenerateBody, schemas.Generated)
+    def generate(body: GenerateBody) -> Reply:
+        """Continue token ids, for training loops."""
+        params = body.sampling_params
+        if params.echo:
+            raise InvalidRequestError("echo needs a route that returns text; use prompt_logprobs", "echo")
+        if body.cache_salt:
+            params = params.model_copy(update={"cache_salt": body.cache_salt})
+        generation = frontend.complete(body.token_ids, params, field="token_ids", default_max_tokens=None)
+        return GenerateReply(generation, body, params, table)

@@ -1,0 +1,69 @@
+"""The routes that do not run the model: the page, health, metrics and the tokenizer."""
+
+from importlib.resources import files
+from typing import Any
+
+from fastapi.responses import HTMLResponse, PlainTextResponse, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+from logitd.errors import InvalidRequestError
+from logitd.server import schemas
+from logitd.server.bodies import DetokenizeBody, TokenizeBody
+from logitd.server.routes.router import Router
+
+_NO_KEY: dict[str, Any] = {"security": []}
+
+
+def add_info_routes(router: Router) -> None:
+    app, service = router.app, router.service
+    frontend, tokenizer = service.frontend, service.frontend.tokenizer
+
+    @app.get("/", response_class=HTMLResponse, openapi_extra=_NO_KEY)
+    def page() -> Response:
+        """A page that shows a text's or a chat's logprobs."""
+        return HTMLResponse((files("logitd.server") / "static" / "index.html").read_bytes())
+
+    @app.get("/health", openapi_extra=_NO_KEY)
+    async def health() -> schemas.Status:
+        """503 when the engine has died or hangs; 200 otherwise, however busy it is."""
+        if fault := service.fault():
+            raise fault
+        return schemas.Status(status="ok")
+
+    @app.get("/metrics", response_class=PlainTextResponse)
+    async def metrics() -> Response:
+        """Prometheus metrics."""
+        return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    @app.get("/v1/models")
+    async def models() -> schemas.Models:
+        """The one model, under each of its names."""
+        root, longest = frontend.config.model, service.engine.max_model_len
+        cards = [
+            schemas.Model(id=name, created=service.started_at, root=root, max_model_len=longest)
+            for name in service.model_names
+        ]
+        return schemas.Models(data=cards)
+
+    @app.get("/tokenizer_info")
+    async def tokenizer_info() -> schemas.TokenizerInfo:
+        """The special tokens and the chat template."""
+        return schemas.TokenizerInfo.model_validate(tokenizer, from_attributes=True)
+
+    @router.post("/tokenize", TokenizeBody, schemas.Tokenized)
+    def tokenize(body: TokenizeBody) -> dict[str, Any]:
+        """The ids of a prompt or a conversation."""
+        if body.prompt is not None and body.messages is None:
+            ids = frontend.inputs.text(body.prompt, "prompt", body.add_special_tokens is not False)
+        elif body.prompt is None and body.messages is not None:
+            ids = frontend.inputs.chat(body.messages, body, add_special_tokens=bool(body.add_special_tokens))
+        else:
+            raise InvalidRequestError("give either prompt or messages", "prompt")
+        strings = [tokenizer.token_strings[token] for token in ids] if body.return_token_strs else None
+        return {"count": len(ids), "max_model_len": service.engine.max_model_len, "tokens": ids, "token_strs": strings}
+
+    @router.post("/detokenize", DetokenizeBody, schemas.Detokenized)
+    def detokenize(body: DetokenizeBody) -> dict[str, Any]:
+        """The text of some ids."""
+        frontend.inputs.ids(body.tokens, "tokens")
+        return {"prompt": tokenizer.decode(body.tokens)}

@@ -1,0 +1,60 @@
+"""Adds routes whose bodies logitd reads itself, and describes them in the OpenAPI document."""
+
+from collections.abc import Callable
+from typing import Any
+
+from fastapi import FastAPI, Response
+from fastapi.openapi.utils import get_openapi
+from pydantic import BaseModel
+from pydantic.json_schema import models_json_schema
+
+from logitd.server.bodies import AnyBody, Body, StreamableBody
+from logitd.server.exchange import Exchange
+from logitd.server.replies import Reply
+from logitd.server.service import Service
+
+Handler = Callable[[AnyBody], Reply | dict[str, Any]]
+
+_REFERENCE = "#/components/schemas/{model}"
+
+
+class Router:
+    def __init__(self, app: FastAPI, service: Service) -> None:
+        self.app = app
+        self.service = service
+        self._bodies: list[type[Body]] = []
+
+    def post(
+        self, path: str, body: type[AnyBody], reply: type[BaseModel]
+    ) -> Callable[[Handler[AnyBody]], Handler[AnyBody]]:
+        """Add a route. Its handler runs in a thread, so it may block."""
+
+        def add(handle: Handler[AnyBody]) -> Handler[AnyBody]:
+            async def endpoint() -> Response:
+                return Exchange(self.service, lambda data: handle(self.service.parse(data, body)))
+
+            events = {"text/event-stream": {}} if issubclass(body, StreamableBody) else {}
+            schema = {"$ref": _REFERENCE.format(model=body.__name__)}
+            self._bodies.append(body)
+            self.app.post(
+                path,
+                name=handle.__name__,
+                description=handle.__doc__,
+                responses={200: {"model": reply, "content": events}},
+                openapi_extra={"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}},
+            )(endpoint)
+            return handle
+
+        return add
+
+    def openapi(self) -> dict[str, Any]:
+        app = self.app
+        if app.openapi_schema is None:
+            document = get_openapi(title=app.title, version=app.version, routes=app.routes)
+            _, bodies = models_json_schema([(body, "validation") for body in self._bodies], ref_template=_REFERENCE)
+            document["components"]["schemas"].update(bodies["$defs"])
+            if self.service.settings.api_key:
+                document["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+                document["security"] = [{"key": []}]
+            app.openapi_schema = document
+        return app.openapi_schema

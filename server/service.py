@@ -1,0 +1,112 @@
+"""What all requests share: the front end, the limits across requests, and the way back from the engine thread."""
+
+import asyncio
+import time
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING
+
+from logitd.engine.frontend.frontend import Frontend
+from logitd.engine.frontend.job import Job, absorb
+from logitd.engine.task import Update
+from logitd.errors import InvalidRequestError, OverloadedError
+from logitd.server.bodies import AnyBody, parse_body
+from logitd.server.encoding.rows import TokenTable
+from logitd.server.failures import HttpError
+from logitd.server.logs import Logs
+from logitd.server.metrics import Metrics
+from logitd.server.settings import MIB, ServerSettings
+
+if TYPE_CHECKING:
+    from logitd.server.exchange import Exchange
+
+
+class Service:
+    """Apart from `parse` and `_deliver`, everything here runs on the event loop."""
+
+    def __init__(self, frontend: Frontend, settings: ServerSettings) -> None:
+        self.frontend = frontend
+        self.engine = frontend.engine
+        self.settings = settings
+        self.model_names = settings.served_model_name or [frontend.config.model]
+        self.started_at = int(time.time())
+        self.table = TokenTable(frontend.tokenizer.token_strings, frontend.tokenizer.token_bytes)
+        self.logs = Logs(settings)
+        self.metrics = Metrics(self.engine.stats)
+        # Apart from the loop's own pool, so that slow tokenising or a slow grammar never holds a reply back.
+        self.writers = ThreadPoolExecutor(4, "logitd-writer")
+
+        self.charges: dict[Exchange, int] = {}  # Bytes, for each open exchange.
+        self.waiting: set[Exchange] = set()
+        self._charged = 0
+        self._budget = int(settings.max_result_memory_mib * MIB)
+        self._loop: asyncio.AbstractEventLoop
+        self.metrics.open_requests.set_function(self.charges.__len__)
+        self.metrics.result_bytes.set_function(lambda: self._charged)
+
+    def parse(self, data: bytes, model: type[AnyBody]) -> AnyBody:
+        body = parse_body(data, model)
+        if body.model not in (None, "", "default", *self.model_names):
+            message = f"model {body.model!r:.200} is not served here; this server has {self.model_names[0]!r}"
+            raise HttpError(404, message, "model", "model_not_found")
+        return body
+
+    def fault(self) -> HttpError | None:
+        """Say why the engine cannot serve, if it cannot."""
+        if self.engine.failure:
+            return HttpError(503, "the engine has died", code="engine_dead")
+        if (seconds := self.engine.stalled_for()) > self.settings.watchdog_timeout:
+            return HttpError(503, f"the engine has been stuck in one step for {seconds:.0f} s", code="engine_hung")
+        return None
+
+    def enqueue(self, exchange: "Exchange") -> None:
+        if fault := self.fault():
+            raise fault
+        if len(self.waiting) >= self.settings.max_queued_requests:
+            raise OverloadedError(f"{len(self.waiting)} requests are waiting already (--max-queued-requests)")
+        self.waiting.add(exchange)
+
+    def reserve(self, exchange: "Exchange", size: int) -> None:
+        """Raise an exchange's charge to `size` bytes, or refuse it."""
+        if size > self._budget:
+            limit = f"the server allows {self._budget / MIB:g} MiB for all requests (--max-result-memory-mib)"
+            raise InvalidRequestError(f"this request needs {size / MIB:,.1f} MiB, and {limit}")
+        if self._charged + size - self.charges[exchange] > self._budget:
+            raise self._out_of_memory()
+        self.charge(exchange, size)
+
+    def charge(self, exchange: "Exchange", size: int) -> None:
+        """Note what an exchange holds now. Past the budget, the one that holds the most is dropped."""
+        if exchange not in self.charges:
+            return
+        self._charged += size - self.charges[exchange]
+        self.charges[exchange] = size
+        if self._charged > self._budget:
+            largest = max(self.charges, key=self.charges.__getitem__)
+            largest.interrupt(self._out_of_memory())
+            self.release(largest)
+
+    def release(self, exchange: "Exchange") -> None:
+        self._charged -= self.charges.pop(exchange, 0)
+        self.waiting.discard(exchange)
+
+    def interrupt_all(self, error: HttpError) -> None:
+        for exchange in self.charges:
+            exchange.interrupt(error)
+
+    def start(self, job: Job, tenant: str) -> None:
+        self._loop = asyncio.get_running_loop()
+        job.start(self._deliver, tenant)
+
+    def _deliver(self, updates: list[Update]) -> None:
+        # The weights change on the engine thread, so only there is the fingerprint sure to be that of these updates.
+        if not self._loop.is_closed():
+            self._loop.call_soon_threadsafe(self._step, updates, self.engine.fingerprint)
+
+    def _step(self, updates: list[Update], fingerprint: str) -> None:
+        now = time.time()
+        for job in absorb(updates):
+            if job.waiter:
+                job.waiter.advance(now, fingerprint)
+
+    def _out_of_memory(self) -> OverloadedError:
+        return OverloadedError("the server's memory for results is full (--max-result-memory-mib)")
