@@ -2,12 +2,12 @@
 
 import json
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Literal, NoReturn, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from logitd.engine.frontend.fields import Objects, Prompts, RequestModel, Text, TokenIds
+from logitd.engine.frontend.fields import Messages, Prompts, RequestModel, Text, TokenIds
 from logitd.engine.frontend.params import ChatOptions, ChatParams, SamplingParams
 from logitd.engine.frontend.scoring import ScoreRequest
 from logitd.errors import InvalidRequestError
@@ -17,6 +17,7 @@ logger = logging.getLogger(__name__)
 _MOST_UNKNOWN_FIELDS = 256  # Callers choose these names, so the set and the log need a bound.
 _unknown_fields: set[str] = set()
 
+MOST_TOKENIZED = 2**22  # Characters for /tokenize, and ids for /detokenize.
 _OPEN = ConfigDict(extra="allow")
 
 
@@ -53,7 +54,7 @@ class CompletionBody(OpenAIBody, SamplingParams):
 class ChatBody(OpenAIBody, ChatParams):
     model_config = _OPEN
 
-    messages: Objects | None = None
+    messages: Messages | None = None
     prompt_token_ids: TokenIds | None = Field(None, description="overrides messages")
 
 
@@ -75,8 +76,8 @@ class ScoreBody(Body, ScoreRequest):
 class TokenizeBody(Body, ChatOptions):
     model_config = _OPEN
 
-    prompt: Text | None = None
-    messages: Objects | None = None
+    prompt: Text | None = Field(None, max_length=MOST_TOKENIZED)
+    messages: Messages | None = None
     add_special_tokens: bool | None = Field(None, description="by default on for a prompt and off for messages")
     return_token_strs: bool = True
 
@@ -86,7 +87,7 @@ class DetokenizeBody(Body):
 
 
 class PauseBody(Body):
-    mode: Literal["abort", "wait", "keep"] | None = Field(None, description="for running requests; abort by default")
+    mode: Literal["abort", "wait", "keep"] = Field("abort", description="for running requests; also read from the query")
 
 
 class UpdateWeightsBody(Body):
@@ -96,7 +97,7 @@ class UpdateWeightsBody(Body):
 AnyBody = TypeVar("AnyBody", bound=Body)
 
 
-def parse_body(data: bytes, model: type[AnyBody]) -> AnyBody:
+def parse_body(data: bytes, model: type[AnyBody], query: Mapping[str, str]) -> AnyBody:
     """Read a body as JSON, whatever its Content-Type. This takes long for a large one, so call it in a thread."""
     try:
         fields = json.loads(data or b"{}", parse_constant=_refuse_constant)
@@ -104,7 +105,7 @@ def parse_body(data: bytes, model: type[AnyBody]) -> AnyBody:
         raise InvalidRequestError(f"the body is not valid JSON: {error}") from None
     if not isinstance(fields, dict):
         raise InvalidRequestError("the body must be a JSON object")
-    body = model(**fields)
+    body = model(**{**query, **fields})
     for name in _extra_names(body):
         if len(_unknown_fields) >= _MOST_UNKNOWN_FIELDS:
             break

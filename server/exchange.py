@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import Executor
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -30,15 +31,17 @@ _DONE = b"data: [DONE]\n\n"
 _TASK_BYTES, _PROMPT_TOKEN_BYTES, _TOKEN_BYTES = 2048, 40, 160
 # A job that holds more than this is read in a thread.
 _INLINE_BYTES = 512 * 1024
+# Bodies up to this size are read even when memory is full, or a paused server could not be resumed.
+_FREE_BODY_BYTES = 64 * 1024
 
 
 class Exchange(Response):
-    """Reads the body, and passes it to `handle` in a thread. That returns a job's reply, or a plain JSON value."""
+    """Reads the body, and passes it to `handle` in `pool`. That returns a job's reply, or a plain JSON value."""
 
-    def __init__(self, service: Service, handle: Callable[[bytes], Reply | dict[str, Any]]) -> None:
+    def __init__(self, service: Service, pool: Executor, handle: Callable[[bytes], Reply | dict[str, Any]]) -> None:
         super().__init__()
         self._service = service
-        self._handle = handle
+        self._pool, self._handle = pool, handle
         self._reply: Reply | None = None
         self._progress = asyncio.Event()
         self._interruption: Exception | None = None
@@ -101,7 +104,7 @@ class Exchange(Response):
                 self._service.charges[self] = 0
                 data = await self._read_body(scope, receive)
                 listener = asyncio.create_task(self._listen(receive))
-                result = await asyncio.to_thread(self._prepare, data)
+                result = await self._loop.run_in_executor(self._pool, self._prepare, data)
                 del data
                 if isinstance(result, Reply):
                     self._start(result, scope)
@@ -132,7 +135,8 @@ class Exchange(Response):
                 raise ClientGoneError
             parts.append(message.get("body", b""))
             size, more = size + len(parts[-1]), message.get("more_body", False)
-            self._service.reserve(self, size)
+            if size > _FREE_BODY_BYTES:
+                self._service.reserve(self, size)
         raise HttpError(413, f"the body is larger than {limit:g} MiB (--max-body-mib)", code="body_too_large")
 
     async def _listen(self, receive: Receive) -> None:

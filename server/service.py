@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
@@ -32,8 +33,10 @@ class Service:
         self.table = TokenTable(frontend.tokenizer.token_strings, frontend.tokenizer.token_bytes)
         self.logs = Logs(settings)
         self.metrics = Metrics(self.engine.stats)
-        # Apart from the loop's own pool, so that slow tokenising or a slow grammar never holds a reply back.
+        # Three pools, so that slow tokenising never holds a reply back and a waiting /pause holds back neither.
+        self.readers = ThreadPoolExecutor(8, "logitd-reader")
         self.writers = ThreadPoolExecutor(4, "logitd-writer")
+        self.controllers = ThreadPoolExecutor(8, "logitd-controller")
 
         self.charges: dict[Exchange, int] = {}  # Bytes, for each open exchange.
         self.waiting: set[Exchange] = set()
@@ -43,8 +46,8 @@ class Service:
         self.metrics.open_requests.set_function(self.charges.__len__)
         self.metrics.result_bytes.set_function(lambda: self._charged)
 
-    def parse(self, data: bytes, model: type[AnyBody]) -> AnyBody:
-        body = parse_body(data, model)
+    def parse(self, data: bytes, model: type[AnyBody], query: Mapping[str, str]) -> AnyBody:
+        body = parse_body(data, model, query)
         if body.model not in (None, "", "default", *self.model_names):
             message = f"model {body.model!r:.200} is not served here; this server has {self.model_names[0]!r}"
             raise HttpError(404, message, "model", "model_not_found")

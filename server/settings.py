@@ -1,6 +1,7 @@
 """The settings that only the server has. A field's description is its help text."""
 
 import ipaddress
+import os
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -17,7 +18,9 @@ class ServerSettings(BaseModel):
     served_model_name: list[str] = Field([], description="the model's name in the API, in place of MODEL")
 
     api_key: list[Annotated[str, Field(pattern=r"^[!-~]+$")]] = Field(
-        [], repr=False, description="a key that callers must send; also read from LOGITD_API_KEY"
+        default_factory=lambda: os.environ.get("LOGITD_API_KEY", "").replace(",", " ").split(),
+        repr=False,
+        description="a key that callers must send, in place of those in LOGITD_API_KEY",
     )
     allow_unauthenticated: bool = Field(False, description="listen beyond loopback without a key")
     allowed_origins: list[str] = Field([], description="a web origin that may call this server, or *")

@@ -8,7 +8,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from logitd.errors import InvalidRequestError
 from logitd.server import schemas
-from logitd.server.bodies import DetokenizeBody, TokenizeBody
+from logitd.server.bodies import MOST_TOKENIZED, DetokenizeBody, TokenizeBody
 from logitd.server.routes.router import Router
 
 _NO_KEY: dict[str, Any] = {"security": []}
@@ -56,7 +56,7 @@ def add_info_routes(router: Router) -> None:
         if body.prompt is not None and body.messages is None:
             ids = frontend.inputs.text(body.prompt, "prompt", body.add_special_tokens is not False)
         elif body.prompt is None and body.messages is not None:
-            ids = frontend.inputs.chat(body.messages, body, add_special_tokens=bool(body.add_special_tokens))
+            [ids] = frontend.inputs.chat(body.messages, body, add_special_tokens=bool(body.add_special_tokens))
         else:
             raise InvalidRequestError("give either prompt or messages", "prompt")
         strings = [tokenizer.token_strings[token] for token in ids] if body.return_token_strs else None
@@ -65,5 +65,4 @@ def add_info_routes(router: Router) -> None:
     @router.post("/detokenize", DetokenizeBody, schemas.Detokenized)
     def detokenize(body: DetokenizeBody) -> dict[str, Any]:
         """The text of some ids."""
-        frontend.inputs.ids(body.tokens, "tokens")
-        return {"prompt": tokenizer.decode(body.tokens)}
+        return {"prompt": tokenizer.decode(frontend.inputs.ids(body.tokens, "tokens", MOST_TOKENIZED))}

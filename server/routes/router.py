@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from fastapi import FastAPI, Response
+from fastapi import FastAPI, Request, Response
 from fastapi.openapi.utils import get_openapi
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
@@ -25,13 +25,15 @@ class Router:
         self._bodies: list[type[Body]] = []
 
     def post(
-        self, path: str, body: type[AnyBody], reply: type[BaseModel]
+        self, path: str, body: type[AnyBody], reply: type[BaseModel], *, control: bool = False
     ) -> Callable[[Handler[AnyBody]], Handler[AnyBody]]:
-        """Add a route. Its handler runs in a thread, so it may block."""
+        """Add a route. Its handler runs in a thread; that of a `control` route may wait there for the engine."""
+        service = self.service
 
         def add(handle: Handler[AnyBody]) -> Handler[AnyBody]:
-            async def endpoint() -> Response:
-                return Exchange(self.service, lambda data: handle(self.service.parse(data, body)))
+            async def endpoint(request: Request) -> Response:
+                pool, query = (service.controllers, request.query_params) if control else (service.readers, {})
+                return Exchange(service, pool, lambda data: handle(service.parse(data, body, query)))
 
             events = {"text/event-stream": {}} if issubclass(body, StreamableBody) else {}
             schema = {"$ref": _REFERENCE.format(model=body.__name__)}
