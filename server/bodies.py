@@ -87,7 +87,9 @@ class DetokenizeBody(Body):
 
 
 class PauseBody(Body):
-    mode: Literal["abort", "wait", "keep"] = Field("abort", description="for running requests; also read from the query")
+    mode: Literal["abort", "wait", "keep"] = Field(
+        "abort", description="for running requests; also read from the query"
+    )
 
 
 class UpdateWeightsBody(Body):

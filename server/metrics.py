@@ -41,7 +41,11 @@ class _EngineCollector(Collector):
             ("kv_cache_held_slots", "Slots in use by running sequences", stats.held_slots),
             ("kv_cache_cached_slots", "Slots kept for later requests", stats.cached_slots),
             ("kv_cache_usage_ratio", "The share of slots in use", stats.held_slots / stats.cache_slots),
-            ("prefix_cache_hit_ratio", "Cached over all prompt tokens", stats.cached_tokens / (stats.prompt_tokens or 1)),
+            (
+                "prefix_cache_hit_ratio",
+                "Cached over all prompt tokens",
+                stats.cached_tokens / (stats.prompt_tokens or 1),
+            ),
         ):
             yield GaugeMetricFamily(f"logitd_{name}", about, value)
         for name, about, value in (

@@ -221,7 +221,7 @@ def write_rows(
 
         _store(at, _COMMA)
         at += comma
-        ends_row = step == closing or step == blank  # noqa: SIM109
+        ends_row = step == closing or step == blank
         while True:
             _copy_block(at, literals + step * (16 + BLOCK))
             field = program[step, 0]
@@ -229,9 +229,9 @@ def write_rows(
             step += 1
             if field == Field.END:
                 break
-            if field == Field.VALUE or field == Field.ENTROPY:  # noqa: SIM109
+            if field == Field.VALUE or field == Field.ENTROPY:
                 at = _write_float(at, bits if field == Field.VALUE else rows[row, 3])
-            elif field == Field.ID or field == Field.RANK:  # noqa: SIM109
+            elif field == Field.ID or field == Field.RANK:
                 at = _write_int(at, token if field == Field.ID else rank)
             elif field != Field.NOTHING:
                 line = token if field == Field.TOKEN else token + len(twins)

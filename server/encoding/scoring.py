@@ -36,5 +36,7 @@ def score_reply(scoring: Scoring, table: TokenTable) -> Json:
             fields["tokens"] = writer.tokens(continuation.rows)
         return fields
 
-    items = [{"context_tokens": item.context_tokens, "results": [*map(result, item.results)]} for item in scoring.read()]
+    items = [
+        {"context_tokens": item.context_tokens, "results": [*map(result, item.results)]} for item in scoring.read()
+    ]
     return {**(items[0] if request.items is None else {"items": items}), "usage": usage(scoring)}

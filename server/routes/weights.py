@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from logitd.errors import InvalidRequestError, StartupError
+from logitd.errors import InvalidRequestError
 from logitd.server import schemas
 from logitd.server.bodies import Body, PauseBody, UpdateWeightsBody
 from logitd.server.routes.router import Router
@@ -34,10 +34,7 @@ def add_weight_routes(router: Router, root: Path) -> None:
         # One message for both, so that a caller learns nothing about files outside the folder.
         if not folder or not folder.is_relative_to(root) or not folder.is_dir():
             raise InvalidRequestError("weight_dir must be a folder under that of --enable-weight-updates", "weight_dir")
-        try:
-            engine.update_weights(folder)
-        except (InvalidRequestError, StartupError) as error:
-            raise InvalidRequestError(f"weight_dir cannot be loaded: {error}", "weight_dir") from None
+        engine.update_weights(folder)
         return state("updated")
 
     @router.post("/resume", Body, schemas.WeightState, control=True)

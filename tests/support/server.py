@@ -104,7 +104,8 @@ def strict_json(data):
         raise AssertionError(f"{constant} is not JSON")
 
     def distinct(pairs):
-        assert len(fields := dict(pairs)) == len(pairs), "an object repeats a key"
+        fields = dict(pairs)
+        assert len(fields) == len(pairs), "an object repeats a key"
         return fields
 
     return json.loads(data, parse_constant=refuse, object_pairs_hook=distinct)
