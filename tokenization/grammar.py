@@ -88,7 +88,7 @@ def _read_part(kind: str, value: Any) -> dict[str, Any]:
         part: dict[str, Any] = json.loads(LLMatcher.grammar_from_json_schema(schema, _JSON_STYLE))["grammars"][0]
         return part
     if kind == "regex":
-        return {"lark_grammar": f"start: /{regex_to_lark(value)}/"}
+        return {"lark_grammar": f"start: /{regex_to_lark(value, 'd')}/"}  # With "d", \d means 0 to 9 alone.
     if kind == "choice":
         # One terminal, not a rule of many: the parser bounds the alternatives of a rule, and the lexer does not.
         options = " | ".join(json.dumps(option, ensure_ascii=False) for option in value)

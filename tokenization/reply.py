@@ -63,7 +63,7 @@ class ReplyPlanner:
         alternatives = []
         if wanted:
             alternatives.append(writer.output(wanted))
-            if tools:  # Alone first, so that an error names the right field.
+            if tools or thinking:  # Alone first, so that its faults are found now and under its own name.
                 self._compiler.compile(writer.finish(alternatives, None), wanted.param)
         if tools and form:
             alternatives = _with_calls(writer, alternatives, form, tools)

@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import Any
 
 import tokenizers
+from jinja2 import TemplateSyntaxError
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
+from transformers.utils.chat_template_utils import render_jinja_template
 
 from logitd.errors import InvalidRequestError, StartupError
 from logitd.tokenization.literal import LiteralSpecials
@@ -51,6 +53,10 @@ class Tokenizer:
         self._source = _load(Path(folder), allow_missing)
         if chat_template is not None:
             self._source.chat_template = chat_template
+            try:
+                render_jinja_template([], chat_template=chat_template)  # With no conversation, it only compiles.
+            except TemplateSyntaxError as error:
+                raise StartupError(f"Fix line {error.lineno} of the chat template: {error.message}") from None
         self.backend: tokenizers.Tokenizer = self._source.backend_tokenizer
         self.backend.no_truncation()
         self.backend.no_padding()
@@ -138,11 +144,15 @@ class Tokenizer:
         return self._text_tables[key]
 
     def bad_word_ids(self, words: Sequence[str]) -> tuple[tuple[int, ...], ...]:
-        """Return the id sequences that spell each word, at the start of a text and after a space."""
+        """Return the id sequences that spell each word, bare and after a space."""
         if not all(word.strip() for word in words):
             raise InvalidRequestError("bad_words cannot hold an empty word.", "bad_words")
-        spellings = [space + word.lstrip() for word in words for space in ("", " ")]
+        bare = [word.lstrip() for word in words]
+        spellings = [lead + word for word in bare for lead in ("", " ", "\n")]
         batch = self.encode(spellings, add_special_tokens=False, limit=256, param="bad_words")
+        # SentencePiece puts a space before a text, so there the bare word shows only after a line break.
+        for ids in batch[2::3]:
+            del ids[: next((n for n, i in enumerate(ids) if self.token_bytes[i].strip()), 0)]
         return tuple(dict.fromkeys(tuple(ids) for ids in batch if ids))
 
     def template_for(self, tools: Sequence[Mapping[str, Any]] | None = None) -> str | None:

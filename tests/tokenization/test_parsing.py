@@ -1,0 +1,96 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from logitd.tokenization.markup import HERMES, LLAMA, MISTRAL_ARGS, MISTRAL_LIST, Thinking
+from logitd.tokenization.parsing import ReplyParser
+
+THINK = Thinking("<think>", "</think>")
+ARGUMENTS = r'{"a": {"b": "}\"\\"}, "c": "</tool_call>"}'
+F = '{"name": "f", "arguments": ' + ARGUMENTS + "}"
+G = '{"name":"g","parameters":{}}'
+BOTH = [("f", ARGUMENTS), ("g", "{}")]
+
+
+def parse(chunks, form, thinking=THINK):
+    parser, content, reasoning, calls = ReplyParser(thinking, form, {"f", "g"}), "", "", []
+    for i, chunk in enumerate(chunks):
+        delta = parser.feed(chunk, final=i == len(chunks) - 1)
+        content, reasoning = content + delta.content, reasoning + delta.reasoning
+        for call in delta.tool_calls:
+            assert (call.id is not None) == (call.name is not None) == (call.index == len(calls))
+            if call.id:
+                assert call.arguments.startswith("{")
+                calls.append((call.name, ""))
+            calls[call.index] = (calls[call.index][0], calls[call.index][1] + call.arguments)
+    return reasoning, content, calls, parser.finish_reason("stop")
+
+
+CASES = [
+    (HERMES, f"<tool_call>\n{F}\n</tool_call>\n<tool_call>{G}</tool_call>\n", "", "", BOTH),
+    (HERMES, f"<think>\nHm.\n</think>\n\nSure.\n<tool_call>{G}</tool_call> Done.", "Hm.", "Sure. Done.", BOTH[1:]),
+    (HERMES, '<tool_call>{"arguments": {"x": 1}, "name": "f"}</tool_call>', "", "", [("f", '{"x": 1}')]),
+    (HERMES, '<tool_call>{"name": "f", "arguments": "{\\"x\\": 1}"}</tool_call>', "", "", [("f", '{"x": 1}')]),
+    (HERMES, '<tool_call>{"name": "g"}', "", "", BOTH[1:]),
+    (HERMES, f"<think><tool_call>{G}</tool_call></think>No.", f"<tool_call>{G}</tool_call>", "No.", []),
+    (HERMES, "<think>Cut short </thi", "Cut short </thi", "", []),
+    (LLAMA, f"<|python_tag|>{F}; {G}", "", "", BOTH),
+    (LLAMA, '{"type": "function", "name": "g", "parameters": {}}', "", "", BOTH[1:]),
+    (MISTRAL_LIST, f'Wait.[TOOL_CALLS] [{F[:-1]}, "id": "a1b2c3d4e"}}, {G}]', "", "Wait.", BOTH),
+    (MISTRAL_ARGS, f"[TOOL_CALLS]f[ARGS]{ARGUMENTS}[TOOL_CALLS]g[CALL_ID]a1b2c3d4e[ARGS]{{}}", "", "", BOTH),
+]
+
+
+@pytest.mark.parametrize(("form", "text", "reasoning", "content", "calls"), CASES)
+def test_replies_are_split_whole_and_letter_by_letter(form, text, reasoning, content, calls):
+    expected = (reasoning, content, calls, "tool_calls" if calls else "stop")
+    assert parse([text], form) == parse([*text, ""], form) == expected
+
+
+@pytest.mark.parametrize("form", [HERMES, LLAMA, MISTRAL_LIST, MISTRAL_ARGS, None])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "  Plain, with <b> and [1] and spaces at both ends \n",
+        "Write <think> or <tool_call> or [TOOL_CALLS] to begin. <tool_",
+        '<tool_call>{"name": 3}</tool_call>',
+        '<tool_call>\n{"name": "f", "argu',
+        '{"name": "Ada", "parameters": {}}',
+        '{"name": "f"}',
+        f"Like this: {G}",
+    ],
+)
+def test_what_is_no_call_stays_in_the_content(form, text):
+    assert parse([text], form) == parse([*text, ""], form) == ("", text, [], "stop")
+
+
+def test_the_prompt_may_have_begun_the_reasoning():
+    assert parse(["Hm.</think> 4"], None, THINK._replace(begun=True)) == ("Hm.", "4", [], "stop")
+
+
+def test_content_and_arguments_are_sent_as_they_come():
+    parser = ReplyParser(THINK, HERMES)
+    assert parser.feed("Hello <").content == "Hello"
+    assert parser.feed('tool_call>{"name": "f", "arguments": {"x').tool_calls[0].arguments == '{"x'
+    assert parser.feed('": 1').tool_calls == [(0, None, None, '": 1')]
+
+
+def test_a_broken_or_cut_off_call_never_reads_as_complete():
+    text = f"<tool_call>{F}"
+    assert {parse([text[:length]], HERMES)[3] for length in range(len(text) - 1)} == {"stop"}
+    assert parse(['<tool_call>{"name": "f", "arguments": {x}}'], HERMES)[3] == "stop"
+    parser = ReplyParser(None, HERMES)
+    parser.feed(text, final=True)
+    assert parser.finish_reason("length") == "length"
+
+
+@settings(derandomize=True, deadline=None, max_examples=500)
+@given(st.sampled_from(CASES), st.data())
+def test_damaged_replies_parse_the_same_however_they_are_cut(case, data):
+    form, text = case[:2]
+    for _ in range(data.draw(st.integers(0, 3))):
+        at = data.draw(st.integers(0, len(text)))
+        patch = data.draw(st.sampled_from(["", " ", "\n", "{", "}", '"', "\\", "<", "[", ",", form.opener]))
+        text = text[:at] + patch + text[at + data.draw(st.integers(0, 12)) :]
+    size = data.draw(st.integers(1, 7))
+    assert parse([text[i : i + size] for i in range(0, len(text) + 1, size)], form) == parse([text], form)

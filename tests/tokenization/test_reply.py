@@ -1,0 +1,198 @@
+"""Grammars and parsers together: whatever a grammar lets through must come out valid."""
+
+import json
+import re
+from functools import cache
+
+import jsonschema
+import numpy as np
+import pytest
+
+from logitd.errors import InvalidRequestError
+from logitd.tokenization.formats import OutputFormat
+from logitd.tokenization.reply import ReplyPlanner
+from logitd.tokenization.text import TextStream
+from logitd.tokenization.tools import Tools
+from tests.support.tokenizers import CLOCK, PIECES_VOCAB_SIZE, TEMPLATES, WEATHER, pieces_tokenizer
+
+END = 2
+STRICT_WEATHER = {"type": "function", "function": WEATHER["function"] | {"strict": True}}
+
+
+@cache
+def planner(template):
+    return ReplyPlanner(pieces_tokenizer(template))
+
+
+def plan_for(template="plain", tools=None, choice=None, parallel=None, think=None, **output):
+    offered = Tools.from_request(tools, choice, parallel)
+    [prompt] = pieces_tokenizer(template).encode_chat(
+        [{"role": "user", "content": "What is </think> or <think>?"}],
+        tools=tools,
+        chat_template_kwargs={"enable_thinking": think},
+    )
+    return planner(template).chat(prompt, OutputFormat.from_request(**output), offered, {END})
+
+
+def allowed_ids(constraint):
+    mask = constraint.allowed()
+    assert (mask.dtype, mask.shape) == (np.int32, (PIECES_VOCAB_SIZE // 32,))
+    return np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little"))
+
+
+def random_replies(plan, count=20):
+    """Yield the parsed result of random walks through the grammar, which lean towards added tokens so that they end."""
+    rng, tokenizer = np.random.default_rng(0), pieces_tokenizer()
+    weights = np.ones(PIECES_VOCAB_SIZE)
+    weights[[*tokenizer.special_ids, tokenizer.added_ids["</think>"]]] = 20
+    for _ in range(count):
+        constraint, ids = plan.constraint(), []
+        while END not in ids:
+            options = allowed_ids(constraint)
+            ids.append(int(rng.choice(options, p=weights[options] / weights[options].sum())))
+            constraint.advance(ids[-1])
+        text = TextStream(tokenizer.text_table(True, plan.keep)).finish(ids, END).text
+        parser = plan.parser()
+        yield (*parser.feed(text, final=True), parser.finish_reason("stop")) if parser else (text, "", [], "stop")
+
+
+def accepts(plan, text):
+    constraint = plan.constraint()
+    # The leading tag keeps SentencePiece from adding a space.
+    for token_id in [*pieces_tokenizer().encode([f"<s>{text}"])[0][1:], END]:
+        if token_id not in allowed_ids(constraint):
+            return False
+        constraint.advance(token_id)
+    return True
+
+
+@pytest.mark.parametrize(
+    ("output", "pattern"),
+    [
+        ({"guided_regex": r"\d{2}/[a-c]é"}, "[0-9]{2}/[a-c]é"),
+        ({"guided_regex": "a</s>"}, "a</s>"),
+        ({"guided_choice": ["a.b", 'say "東"', "a.b\n"]}, r'a\.b\n?|say "東"'),
+        ({"guided_grammar": 'root ::= "x" [0-9] tail\ntail ::= "!" | "?"'}, "x[0-9][!?]"),
+        ({"structured_outputs": {"grammar": 'start: "(" start ")" | "o"', "json": None}}, r"\(*o\)*"),
+        ({"guided_json": '{"type": "boolean"}'}, "true|false"),
+    ],
+)
+@pytest.mark.parametrize("template", ["plain", "thinking", "mistral args"])
+def test_replies_follow_the_format(template, output, pattern):
+    for content, *_ in random_replies(plan_for(template, **output)):
+        assert re.fullmatch(pattern, content)
+
+
+def test_json_object_takes_any_object_and_nothing_else():
+    plan = plan_for(response_format={"type": "json_object"})
+    assert accepts(plan, '{"a": [1, null], "b": {}}')
+    assert not any(accepts(plan, text) for text in ("[1]", '{"a": 1', '{"a": 1} and more'))
+
+
+@pytest.mark.parametrize("template", TEMPLATES)
+@pytest.mark.parametrize(
+    ("choice", "parallel", "names"),
+    [
+        ("required", None, {"weather", "clock"}),
+        ("required", False, {"weather", "clock"}),
+        ({"type": "function", "function": {"name": "weather"}}, None, {"weather"}),
+    ],
+)
+def test_a_demanded_call_is_always_made_and_valid(template, choice, parallel, names):
+    seen, most = set(), 0
+    for content, _, calls, reason in random_replies(plan_for(template, [WEATHER, CLOCK], choice, parallel)):
+        assert (content, reason) == ("", "tool_calls")
+        for call in calls:
+            assert re.fullmatch("[a-z0-9]{9}" if "mistral" in template else r"call_\w+", call.id)
+            schema = WEATHER["function"]["parameters"] if call.name == "weather" else {}
+            jsonschema.validate(json.loads(call.arguments), schema | {"additionalProperties": False})
+            seen.add(call.name)
+        most = max(most, len(calls))
+    assert seen == names
+    assert (most > 1) == (choice == "required" and parallel is None and template != "llama")
+
+
+@pytest.mark.parametrize(
+    ("template", "call"),
+    [
+        ("hermes", 'Let me see.\n<tool_call>\n{"name": "weather", "arguments": {"city": CITY}}\n</tool_call>'),
+        ("llama", '{"name": "weather", "parameters": {"city": CITY}}'),
+        ("mistral list", 'Wait.[TOOL_CALLS][{"name": "weather", "arguments": {"city": CITY}}]'),
+        ("mistral args", '[THINK]Hm.[/THINK][TOOL_CALLS]weather[ARGS]{"city": CITY}'),
+    ],
+)
+def test_auto_is_free_unless_a_tool_is_strict_or_calls_are_single(template, call):
+    good, bad = call.replace("CITY", '"Oslo"'), call.replace("CITY", "3")
+    assert plan_for(template, [WEATHER]).constraint() is None
+    strict, single = plan_for(template, [STRICT_WEATHER]), plan_for(template, [WEATHER], parallel=False)
+    assert [accepts(strict, text) for text in ("No call <here>.", good, bad)] == [True, True, False]
+    assert [accepts(single, text) for text in ("No call <here>.", bad, f"{good}\n{good}")] == [True, True, False]
+
+
+def test_with_tools_and_a_format_a_reply_is_one_or_the_other():
+    call = '<tool_call>\n{"name": "clock", "arguments": {}}\n</tool_call>'
+    for choice, expected in [("auto", [True, True]), ("none", [True, False]), ("required", [False, True])]:
+        plan = plan_for("hermes", [CLOCK], choice, guided_choice=["yes"])
+        assert [accepts(plan, text) for text in ("yes", call, "no")] == [*expected, False]
+    assert plan_for("hermes", [CLOCK], "none").parser() is None
+
+
+@pytest.mark.parametrize(
+    ("think", "expected"), [(None, [True, True, False]), (True, [False, True, True]), (False, [True, False, False])]
+)
+def test_the_format_applies_after_any_reasoning(think, expected):
+    plan = plan_for("thinking", think=think, guided_choice=["yes"])
+    assert [accepts(plan, text) for text in ("yes", "<think>Hm.</think>\n\nyes", "Hm.</think>yes")] == expected
+
+
+def test_a_complete_grammar_allows_exactly_the_ids_that_end_the_reply():
+    plan = planner("plain").completion(OutputFormat.from_request(guided_choice=[""]), {40})
+    assert list(allowed_ids(plan.constraint())) == sorted(plan.stop_ids) == [END, 40]
+
+
+def test_a_forbidden_token_is_an_error_and_not_a_wrong_reply():
+    with pytest.raises(InvalidRequestError, match="guided_choice"):
+        plan_for(guided_choice=["yes"]).constraint().advance(40)
+
+
+def schema_format(schema):
+    return {"response_format": {"type": "json_schema", "json_schema": {"name": "x", "schema": schema}}}
+
+
+@pytest.mark.parametrize(
+    ("request_fields", "param"),
+    [
+        (schema_format({"type": "string", "pattern": "[a-"}), "response_format"),
+        (schema_format({"type": "colour"}) | {"tools": [CLOCK]}, "response_format"),
+        (schema_format({"type": "array", "uniqueItems": True}), "response_format"),
+        (schema_format({"$ref": "other.json"}), "response_format"),
+        (schema_format({"$ref": "#"}), "response_format"),
+        (schema_format({"$ref": "#"}) | {"template": "thinking"}, "response_format"),
+        (schema_format(None), "response_format"),
+        ({"response_format": {"type": "yaml"}}, "response_format"),
+        ({"guided_json": "{"}, "guided_json"),
+        ({"guided_regex": "(?<=a)b"}, "guided_regex"),
+        ({"guided_regex": "\udc00"}, "guided_regex"),
+        ({"guided_regex": "a" * 500_000}, "guided_regex"),
+        ({"guided_choice": []}, "guided_choice"),
+        ({"guided_grammar": "root ::= missing"}, "guided_grammar"),
+        ({"guided_regex": "a", "structured_outputs": {"regex": "a"}}, "structured_outputs.regex"),
+        ({"structured_outputs": {"structural_tag": "{}"}}, "structured_outputs.structural_tag"),
+        ({"choice": "required"}, "tool_choice"),
+        ({"tools": [CLOCK], "choice": "any"}, "tool_choice"),
+        ({"tools": [CLOCK], "choice": {"type": "function", "function": {"name": "other"}}}, "tool_choice"),
+        ({"tools": [CLOCK, CLOCK]}, "tools"),
+        ({"tools": [{"type": "web_search"}]}, "tools"),
+        ({"tools": [{"type": "function", "function": {"name": 'a"b'}}]}, "tools"),
+        ({"tools": [{"type": "function", "function": {"name": "f", "parameters": {"type": "array"}}}]}, "tools"),
+    ],
+)
+def test_bad_requests_name_the_field(request_fields, param):
+    with pytest.raises(InvalidRequestError) as caught:
+        plan_for(**request_fields)
+    assert caught.value.param == param
+
+
+def test_a_long_chain_of_references_does_not_overflow_the_stack():
+    chain = {f"a{i}": {"$ref": f"#/$defs/a{i + 1}"} for i in range(10_000)} | {"a10000": {"const": 7}}
+    assert accepts(plan_for(guided_json={"$ref": "#/$defs/a0", "$defs": chain}), "7")

@@ -1,0 +1,243 @@
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from transformers import AutoTokenizer
+
+from logitd.errors import InvalidRequestError, StartupError
+from logitd.tokenization import markup
+from logitd.tokenization.tokenizer import Tokenizer
+from tests.support.models import locate_smol
+from tests.support.tokenizers import (
+    PIECES_VOCAB_SIZE,
+    TEMPLATES,
+    WEATHER,
+    pieces_folder,
+    pieces_tokenizer,
+    smol_tokenizer,
+)
+
+CHAT = [
+    {"role": "system", "content": "Be brief."},
+    {"role": "user", "content": " a café in 東京 <think>"},
+    {"role": "assistant", "content": "Yes"},
+]
+CALL = {
+    "id": "call_from_elsewhere",
+    "type": "function",
+    "function": {"name": "weather", "arguments": '{"city":"Oslo"}'},
+}
+EXCHANGE = [
+    {"role": "user", "content": "Is it cold?"},
+    {"role": "assistant", "content": None, "tool_calls": [CALL]},
+    {"role": "tool", "tool_call_id": CALL["id"], "content": "-3 C"},
+]
+
+
+@pytest.fixture(params=[smol_tokenizer, pieces_tokenizer])
+def tokenizer(request):
+    return request.param()
+
+
+def user(content):
+    return [{"role": "user", "content": content}]
+
+
+def spelt(tokenizer, ids):
+    return b"".join(tokenizer.token_bytes[i] for i in ids).decode()
+
+
+@pytest.mark.parametrize("options", [{}, {"add_generation_prompt": False, "continue_final_message": True}])
+def test_chat_ids_are_those_of_transformers(options):
+    for tokenizer, folder in [(smol_tokenizer(), locate_smol()), (pieces_tokenizer(), pieces_folder())]:
+        expected = AutoTokenizer.from_pretrained(folder).apply_chat_template(
+            CHAT, chat_template=tokenizer.chat_template, return_dict=False, **{"add_generation_prompt": True} | options
+        )
+        assert tokenizer.encode_chat(CHAT, **options) == [expected]
+
+
+def test_bos_comes_once():
+    tokenizer = pieces_tokenizer()
+    for ids in [
+        *tokenizer.encode(["a cat", "<s>a cat"]),
+        *tokenizer.encode_chat(CHAT),
+        *tokenizer.encode_chat(CHAT, add_special_tokens=True),
+        *tokenizer.encode_chat(user("<s>"), add_special_tokens=True),
+    ]:
+        assert ids[0] == 1
+        assert ids.count(1) == 1
+
+
+def test_saved_truncation_and_padding_are_ignored():
+    saved = json.loads((pieces_folder() / "tokenizer.json").read_text())
+    assert saved["truncation"]
+    assert saved["padding"]
+    text = "a cat and a dog sat on the mat"
+    assert spelt(pieces_tokenizer(), pieces_tokenizer().encode([text])[0]) == f"<s> {text}"
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.text(st.characters(codec="utf-8", min_codepoint=32, max_codepoint=0x2500) | st.sampled_from("\n\t東😀")))
+def test_token_bytes_spell_the_text(text):
+    pieces = pieces_tokenizer()
+    assert spelt(pieces, pieces.encode([f"a{text}"], add_special_tokens=False)[0]) == f" a{text}"
+    assert pieces.decode(pieces.encode([f"a{text}"])[0], skip_special_tokens=True) == f"a{text}"
+
+
+def test_every_byte_level_token_has_the_text_that_the_tokenizer_gives_it():
+    tokenizer = smol_tokenizer()
+    expected = tokenizer.backend.decode_batch([[i] for i in range(49152)], skip_special_tokens=False)
+    assert [data.decode(errors="replace") for data in tokenizer.token_bytes] == expected
+    assert len(set(tokenizer.token_strings)) == 49152
+    assert tokenizer.token_strings[tokenizer.token_bytes.index(b"\xc3")] == "bytes:\\xc3"
+
+
+def test_strings_keep_a_leading_space_and_cover_ids_past_the_last():
+    tokenizer = pieces_tokenizer()
+    assert [tokenizer.token_strings[tokenizer.backend.token_to_id(piece)] for piece in ("▁a", "a")] == [" a", "a"]
+    assert (tokenizer.token_strings[-1], tokenizer.token_bytes[-1]) == (f"token_id:{PIECES_VOCAB_SIZE - 1}", b"")
+    assert tokenizer.decode([PIECES_VOCAB_SIZE - 1]) == ""
+
+
+def test_special_tokens_typed_in_messages_stay_text(tokenizer):
+    typed = " ".join(tokenizer.token_strings[i] for i in sorted(tokenizer.special_ids))
+    [plain], [ids] = tokenizer.encode_chat(user("WORDS")), tokenizer.encode_chat(user(typed))
+    assert [i for i in ids if i in tokenizer.special_ids] == [i for i in plain if i in tokenizer.special_ids]
+    assert spelt(tokenizer, ids) == spelt(tokenizer, plain).replace("WORDS", typed)
+    assert tokenizer.special_ids <= set(tokenizer.encode([typed])[0])
+
+
+def test_a_typed_special_token_leaves_the_other_turns_as_they_were(tokenizer):
+    [rest] = tokenizer.encode_chat(CHAT, add_generation_prompt=False)
+    [ids] = tokenizer.encode_chat([*CHAT, *user(tokenizer.eos_token)])
+    assert ids[: len(rest)] == rest
+
+
+def test_special_tokens_in_tool_calls_and_results_stay_text():
+    tokenizer = pieces_tokenizer("hermes")
+    call = CALL | {"function": {"name": "weather", "arguments": '{"</s>": "\\u003c/s>"}'}}
+    [ids] = tokenizer.encode_chat(
+        [EXCHANGE[0], EXCHANGE[1] | {"tool_calls": [call]}, EXCHANGE[2] | {"content": "</s>"}]
+    )
+    assert (ids.count(2), spelt(tokenizer, ids).count("</s>")) == (1, 4)
+
+
+def test_trusted_special_tokens_count():
+    tokenizer = Tokenizer(pieces_folder(), 512, chat_template=TEMPLATES["plain"], trust_special_tokens=True)
+    assert tokenizer.encode_chat(user("</s>"))[0].count(2) == 1
+
+
+def test_continuations_are_encoded_jointly(tokenizer):
+    options = {"add_generation_prompt": False, "continue_final_message": True}
+    longer = [*CHAT[:2], {"role": "assistant", "content": "Yesterday"}]
+    assert tokenizer.encode_chat(CHAT, continuations=["terday"], **options) == tokenizer.encode_chat(longer, **options)
+
+
+def test_text_parts_and_the_developer_role(tokenizer):
+    parts = [{"type": "text", "text": "one"}, {"type": "text", "text": "two"}]
+    assert tokenizer.encode_chat([{"role": "developer", "content": parts}]) == tokenizer.encode_chat(
+        [{"role": "system", "content": "one\ntwo"}]
+    )
+
+
+@pytest.mark.parametrize(
+    ("messages", "options", "param"),
+    [
+        ([], {}, "messages"),
+        ([{"content": "no role"}], {}, "messages"),
+        (user(3), {}, "messages"),
+        (user("\udc00"), {}, "messages"),
+        (user("</s>\udc00"), {}, "messages"),
+        (user([{"type": "image_url", "image_url": {"url": "cat.png"}}]), {}, "messages"),
+        ([{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}], {}, "messages"),
+        ([{"role": "assistant", "tool_calls": ["f"]}], {}, "messages"),
+        (CHAT, {"limit": 5}, "messages"),
+        (CHAT, {"continue_final_message": True}, "continue_final_message"),
+        (CHAT, {"chat_template_kwargs": {"chat_template": "{{ 7 * 7 }}"}}, "chat_template_kwargs"),
+    ],
+)
+def test_bad_conversations_name_the_field(messages, options, param):
+    with pytest.raises(InvalidRequestError) as caught:
+        pieces_tokenizer().encode_chat(messages, **options)
+    assert caught.value.param == param
+
+
+@pytest.mark.parametrize(
+    ("template", "message"), [(None, "--chat-template"), ("{{ raise_exception('Roles must alternate') }}", "alternate")]
+)
+def test_template_problems_are_explained(template, message):
+    with pytest.raises(InvalidRequestError, match=message):
+        Tokenizer(pieces_folder(), 512, chat_template=template).encode_chat(CHAT)
+
+
+def test_a_template_that_cannot_compile_stops_start_up():
+    with pytest.raises(StartupError, match="line 2"):
+        Tokenizer(pieces_folder(), 512, chat_template="fine\n{% for %}")
+
+
+def test_the_limit_is_exact_even_for_very_long_tokens():
+    tokenizer, text = smol_tokenizer(), "-" * 20_000
+    [ids] = tokenizer.encode([text])
+    assert len(text) > 20 * len(ids)
+    assert tokenizer.encode([text], limit=len(ids)) == [ids]
+    with pytest.raises(InvalidRequestError, match=f"has {len(ids)} tokens"):
+        tokenizer.encode([text], limit=len(ids) - 1)
+
+
+def test_a_huge_text_is_refused_without_being_counted(tokenizer):
+    with pytest.raises(InvalidRequestError, match="has over 8192 tokens") as caught:
+        tokenizer.encode(["a cat " * 2_500_000], limit=8192)
+    assert caught.value.code == "context_length_exceeded"
+
+
+def test_a_token_that_the_weights_lack_is_refused():
+    with pytest.raises(InvalidRequestError, match="weights lack"):
+        Tokenizer(pieces_folder(), 300).encode(["[INST]"])
+
+
+def test_threads_share_a_tokenizer(tokenizer):
+    chats = [user(f"{i} {tokenizer.eos_token * (i % 2)}" * 50) for i in range(40)]
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(tokenizer.encode_chat, chats)) == list(map(tokenizer.encode_chat, chats))
+
+
+def test_the_end_of_turn_comes_from_the_template():
+    template = "{% for m in messages %}{{ m.content }} [/INST]{% endfor %}"
+    tokenizer = Tokenizer(pieces_folder(), 512, chat_template=template)
+    assert tokenizer.token_strings[tokenizer.end_of_turn_id] == "[/INST]"
+    assert Tokenizer(pieces_folder(), 512).end_of_turn_id == 2
+
+
+def test_bad_words_are_spelt_with_and_without_a_space(tokenizer):
+    assert {spelt(tokenizer, ids) for ids in tokenizer.bad_word_ids(["cat"])} == {"cat", " cat"}
+    with pytest.raises(InvalidRequestError, match="bad_words"):
+        tokenizer.bad_word_ids([" "])
+
+
+def test_a_folder_without_a_tokenizer(tmp_path):
+    with pytest.raises(StartupError, match="no tokenizer"):
+        Tokenizer(tmp_path, 1000)
+    tokenizer = Tokenizer(tmp_path, 1000, allow_missing=True)
+    assert spelt(tokenizer, tokenizer.encode(["東 a"])[0]) == "東 a"
+
+
+@pytest.mark.parametrize(
+    ("template", "expected"),
+    [
+        ("plain", None),
+        ("hermes", markup.HERMES),
+        ("llama", markup.LLAMA),
+        ("mistral list", markup.MISTRAL_LIST),
+        ("mistral args", markup.MISTRAL_ARGS),
+    ],
+)
+def test_tools_calls_and_results_always_reach_the_prompt(template, expected):
+    tokenizer = pieces_tokenizer(template)
+    assert tokenizer.call_format is expected
+    prompt = spelt(tokenizer, tokenizer.encode_chat(EXCHANGE, tools=[WEATHER])[0])
+    for part in (json.dumps(WEATHER), '{"city": "Oslo"}', "-3 C"):
+        assert part in prompt
+    assert CALL["id"] not in prompt
+    assert CALL["id"] == "call_from_elsewhere"
