@@ -121,7 +121,7 @@ class LLM:
     ) -> ScoreOutput | list[ScoreOutput]:
         """Score continuations of a context, or of each of `items`. The fields are those of `/v1/logprobs`."""
         fields |= {"context": context, "continuations": continuations}
-        request = ScoreRequest(**fields, items=items)
+        request = ScoreRequest(**fields | {"items": items})
         if items is None:
             jobs = self._prepare(1, lambda _: self._frontend.score(request))
         elif isinstance(items, Sequence) and all(isinstance(item, Mapping) for item in items):

@@ -75,7 +75,9 @@ class Logprobs(Sequence[Row]):
     def to_list(self) -> list[dict[str, dict[str, Any]] | None]:
         """Return the rows in the form of HTTP's `prompt_logprobs`."""
         return [
-            row and {str(i): vars(entry) | {"logprob": max(entry.logprob, _JSON_FLOOR)} for i, entry in row.items()}
+            {str(i): vars(entry) | {"logprob": max(entry.logprob, _JSON_FLOOR)} for i, entry in row.items()}
+            if row
+            else None
             for row in self
         ]
 

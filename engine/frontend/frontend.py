@@ -123,7 +123,8 @@ class Frontend:
         budgets, job.entries = reporting.fit(lengths, [min(wanted, room - size) for size in lengths], self.limits)
 
         def scored(ids: list[int], spec: ScoreSpec | None) -> dict[str, Any]:
-            table = np.broadcast_to(np.int32(selected), (len(ids), spec.selected)) if spec and spec.selected else None
+            chosen = reporting.selected_ids if spec and spec.selected else None
+            table = None if chosen is None else np.broadcast_to(chosen, (len(ids), len(chosen)))
             return {"cache_salt": params.cache_salt, "prompt_scores": spec, "prompt_selected_ids": table}
 
         for ids, budget in zip(batch, budgets, strict=True):

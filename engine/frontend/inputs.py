@@ -29,8 +29,8 @@ def split_prompts(prompt: Any, field: str) -> list[Any]:
     if isinstance(prompt, str):
         return [prompt]
     values = as_list(prompt, field, "a text, token ids, or a list of either")
-    nested = values and (isinstance(values[0], str | list | tuple) or getattr(values[0], "ndim", 0))
-    return values if nested else [values]
+    first = values[0] if values else None
+    return values if isinstance(first, str | list | tuple) or getattr(first, "ndim", None) else [values]
 
 
 class Inputs:

@@ -9,11 +9,11 @@ from logitd.errors import InvalidRequestError
 class Limits(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    max_n: int = Field(128, ge=1, description="samples per prompt")
-    max_prompts: int = Field(1024, ge=1, description="prompts, or items to score, in one request")
-    max_choices: int = Field(4096, ge=1, description="prompts times n, or continuations, in one request")
-    max_logprob_entries: int = Field(20_000_000, ge=1, description="positions x k x choices in one JSON reply")
-    max_packed_logprob_entries: int = Field(250_000_000, ge=1, description="the same in one packed reply")
+    max_n: int = Field(default=128, ge=1, description="samples per prompt")
+    max_prompts: int = Field(default=1024, ge=1, description="prompts, or items to score, in one request")
+    max_choices: int = Field(default=4096, ge=1, description="prompts times n, or continuations, in one request")
+    max_logprob_entries: int = Field(default=20_000_000, ge=1, description="positions x k x choices in one JSON reply")
+    max_packed_logprob_entries: int = Field(default=250_000_000, ge=1, description="the same in one packed reply")
 
     def check(self, limit: str, count: int, field: str, what: str) -> None:
         if count > (allowed := getattr(self, limit)):

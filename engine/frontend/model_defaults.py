@@ -21,7 +21,8 @@ def end_token_ids(folder: Path) -> set[int]:
 def sampling_defaults(folder: Path) -> dict[str, Any]:
     """Return request fields for `--generation-config auto`."""
     config = _read(path := folder / "generation_config.json")
-    values = {name: config.get(name) for name in _SAMPLING_FIELDS} | {"max_tokens": config.get("max_new_tokens")}
+    values: dict[str, Any] = {name: config.get(name) for name in _SAMPLING_FIELDS}
+    values["max_tokens"] = config.get("max_new_tokens")
     try:
         return SamplingParams(**values).model_dump(exclude_unset=True)
     except InvalidRequestError as error:

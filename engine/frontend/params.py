@@ -24,8 +24,8 @@ UNSUPPORTED = frozenset(
 class CommonOptions(RequestModel):
     """What generating and scoring share."""
 
-    add_special_tokens: bool | None = Field(None, description="by default on for a prompt and off for messages")
-    cache_salt: Text = Field("", max_length=1024, description="only requests with equal salts share cached work")
+    add_special_tokens: bool | None = Field(default=None, description="by default on for a prompt and off for messages")
+    cache_salt: Text = Field(default="", max_length=1024, description="only requests with equal salts share cached work")
     logprobs_format: LogprobsFormat = "json"
     include_logprobs_decode_token: bool = True
     return_entropy: bool = False
@@ -47,9 +47,9 @@ class ChatOptions(RequestModel):
     """How a conversation becomes a prompt."""
 
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
-    add_generation_prompt: bool | None = Field(None, description="by default on, unless the last message is continued")
+    add_generation_prompt: bool | None = Field(default=None, description="by default on, unless the last message is continued")
     continue_final_message: bool = False
-    reasoning_effort: Text | None = Field(None, description="passed to the chat template")
+    reasoning_effort: Text | None = Field(default=None, description="passed to the chat template")
     tools: Objects | None = None
     tool_choice: Literal["none", "auto", "required"] | dict[str, Any] = "auto"
     parallel_tool_calls: bool = True
@@ -58,23 +58,23 @@ class ChatOptions(RequestModel):
 class GenerationParams(CommonOptions):
     """What completions and chat share."""
 
-    n: Int = Field(1, ge=1)
-    best_of: Int | None = Field(None, ge=1, description="no more than n")
-    max_tokens: Int | None = Field(None, ge=0)
-    min_tokens: Int = Field(0, ge=0)
-    truncate_prompt_tokens: Int | None = Field(None, ge=-1, description="keep the last k tokens; -1 keeps what fits")
+    n: Int = Field(default=1, ge=1)
+    best_of: Int | None = Field(default=None, ge=1, description="no more than n")
+    max_tokens: Int | None = Field(default=None, ge=0)
+    min_tokens: Int = Field(default=0, ge=0)
+    truncate_prompt_tokens: Int | None = Field(default=None, ge=-1, description="keep the last k tokens; -1 keeps what fits")
 
-    temperature: float = Field(1.0, ge=0, le=MAX_TEMPERATURE)
-    top_p: float = Field(1.0, gt=0, le=1)
-    top_k: Int = Field(0, ge=-1, description="0 and -1 are off")
-    min_p: float = Field(0.0, ge=0, le=1)
-    repetition_penalty: float = Field(1.0, ge=0.001, le=1000)
-    frequency_penalty: float = Field(0.0, ge=-2, le=2)
-    presence_penalty: float = Field(0.0, ge=-2, le=2)
+    temperature: float = Field(default=1.0, ge=0, le=MAX_TEMPERATURE)
+    top_p: float = Field(default=1.0, gt=0, le=1)
+    top_k: Int = Field(default=0, ge=-1, description="0 and -1 are off")
+    min_p: float = Field(default=0.0, ge=0, le=1)
+    repetition_penalty: float = Field(default=1.0, ge=0.001, le=1000)
+    frequency_penalty: float = Field(default=0.0, ge=-2, le=2)
+    presence_penalty: float = Field(default=0.0, ge=-2, le=2)
     logit_bias: dict[Int, Annotated[float, Field(ge=-100, le=100)]] = Field(default_factory=dict)
     allowed_token_ids: TokenIds | None = None
     bad_words: list[Phrase] = Field(default_factory=list, max_length=1024, fail_fast=True)
-    seed: Int | None = Field(None, ge=-(2**63), lt=2**64, description="-1 is none, as in vLLM")
+    seed: Int | None = Field(default=None, ge=-(2**63), lt=2**64, description="-1 is none, as in vLLM")
 
     stop: Annotated[
         Stops,
@@ -89,7 +89,7 @@ class GenerationParams(CommonOptions):
     logprobs_mode: LogprobsMode | None = None
     temp_scaled_logprobs: bool = False
     top_p_normalized_logprobs: bool = False
-    logprob_token_ids: TokenIds | None = Field(None, description="reported in place of the best k")
+    logprob_token_ids: TokenIds | None = Field(default=None, description="reported in place of the best k")
     echo: bool = False
 
     response_format: dict[str, Any] | None = None
@@ -135,7 +135,7 @@ class ChatParams(GenerationParams, ChatOptions):
 
     logprobs: bool = False
     top_logprobs: Count | None = None
-    max_completion_tokens: Int | None = Field(None, ge=0, description="wins over max_tokens")
+    max_completion_tokens: Int | None = Field(default=None, ge=0, description="wins over max_tokens")
 
     @model_validator(mode="after")
     def _check_chat(self) -> Self:

@@ -30,15 +30,15 @@ class ScoreItem(ChatOptions):
     messages: Messages | None = None
     continuations: SkipValidation[list[str | list[int]] | None] = None
     logprob_token_ids: SkipValidation[list[int] | list[list[list[int]]] | None] = Field(
-        None, description="one list for all positions, or per continuation one list per position"
+        default=None, description="one list for all positions, or per continuation one list per position"
     )
 
 
 class ScoreRequest(ScoreItem, CommonOptions):
-    items: SkipValidation[list[ScoreItem] | None] = Field(None, description="in place of one context")
+    items: SkipValidation[list[ScoreItem] | None] = Field(default=None, description="in place of one context")
     score_end_token: bool = False
     top_logprobs: Count | None = None
-    temperature: float = Field(1.0, ge=MIN_TEMPERATURE, le=MAX_TEMPERATURE)
+    temperature: float = Field(default=1.0, ge=MIN_TEMPERATURE, le=MAX_TEMPERATURE)
 
     @model_validator(mode="after")
     def _check_items(self) -> Self:

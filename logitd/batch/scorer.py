@@ -1,0 +1,88 @@
+"""Lines become records, in order, with a bounded window of them in the engine."""
+
+import logging
+from collections import deque
+from collections.abc import Generator, Iterable
+from typing import Any, NamedTuple
+
+from logitd.batch import jsonl, parquet
+from logitd.batch.lines import parse
+from logitd.batch.records import Line, Record
+from logitd.engine.config import EngineConfig
+from logitd.engine.engine import Engine
+from logitd.engine.frontend.driver import Driver
+from logitd.engine.frontend.frontend import Frontend
+from logitd.engine.frontend.limits import Limits
+from logitd.engine.frontend.scoring import ScoreRequest, Scoring
+from logitd.errors import EngineError, InvalidRequestError, LogitdError
+
+logger = logging.getLogger(__name__)
+
+# The window is full at any of these. Each is several steps' worth for the largest card.
+_LINES, _TOKENS, _RESULT_BYTES = 1024, 1 << 18, 1 << 28
+_UNKNOWN_FIELDS_LOGGED = 32
+
+
+class _LineRequest(ScoreRequest, extra="allow"):
+    pass
+
+
+class _Pending(NamedTuple):
+    line: Line
+    id: Any
+    outcome: Scoring | LogitdError
+    share: float  # Of the window.
+
+
+class Scorer:
+    def __init__(self, config: EngineConfig, limits: Limits, as_parquet: bool) -> None:
+        self.engine = Engine(config)
+        self._frontend = Frontend(self.engine, config, limits)
+        self._encoder = (parquet.Encoder if as_parquet else jsonl.Encoder)(self._frontend.tokenizer)
+        self._unknown_fields: set[str] = set()
+
+    def records(self, lines: Iterable[Line]) -> Generator[Record, None, None]:
+        window: deque[_Pending] = deque()
+        with Driver() as driver:
+            filled = 0.0
+            for line in lines:
+                window.append(pending := self._start(line, driver))
+                filled += pending.share
+                while window and filled >= 1:
+                    filled -= window[0].share
+                    yield self._finish(window.popleft(), driver)
+            while window:
+                yield self._finish(window.popleft(), driver)
+
+    def _start(self, line: Line, driver: Driver) -> _Pending:
+        given_id, share = None, max(1 / _LINES, len(line.data or b"") / _RESULT_BYTES)
+        try:
+            fields = parse(line)
+            given_id = fields.pop("id", None)
+            request = _LineRequest(**fields)
+            self._log_unknown(request, line)
+            job = self._frontend.score(request)
+        except InvalidRequestError as error:
+            return _Pending(line, given_id, error.with_traceback(None), share)
+        driver.start(job)
+        return _Pending(line, given_id, job, max(share, job.prompt_tokens / _TOKENS, job.prompt_bytes / _RESULT_BYTES))
+
+    def _finish(self, pending: _Pending, driver: Driver) -> Record:
+        line, outcome, fingerprint = pending.line, pending.outcome, self.engine.fingerprint
+        head = {"line": line.number, "digest": line.digest, "system_fingerprint": fingerprint, "id": pending.id}
+        if isinstance(outcome, Scoring):
+            while not outcome.done:
+                driver.wait()
+            try:
+                return Record(line, fingerprint, False, self._encoder.result(head, outcome))
+            except EngineError as error:
+                if self.engine.failure:  # No fault of this line's, so a later run must score it.
+                    raise
+                outcome = error
+        return Record(line, fingerprint, True, self._encoder.error(head, outcome))
+
+    def _log_unknown(self, request: ScoreRequest, line: Line) -> None:
+        for name in request.model_extra or ():
+            if name not in self._unknown_fields and len(self._unknown_fields) < _UNKNOWN_FIELDS_LOGGED:
+                self._unknown_fields.add(name)
+                logger.warning("Ignoring the unknown field %.80r, first seen on line %d.", name, line.number)
