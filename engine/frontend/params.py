@@ -25,7 +25,9 @@ class CommonOptions(RequestModel):
     """What generating and scoring share."""
 
     add_special_tokens: bool | None = Field(default=None, description="by default on for a prompt and off for messages")
-    cache_salt: Text = Field(default="", max_length=1024, description="only requests with equal salts share cached work")
+    cache_salt: Text = Field(
+        default="", max_length=1024, description="only requests with equal salts share cached work"
+    )
     logprobs_format: LogprobsFormat = "json"
     include_logprobs_decode_token: bool = True
     return_entropy: bool = False
@@ -47,7 +49,9 @@ class ChatOptions(RequestModel):
     """How a conversation becomes a prompt."""
 
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
-    add_generation_prompt: bool | None = Field(default=None, description="by default on, unless the last message is continued")
+    add_generation_prompt: bool | None = Field(
+        default=None, description="by default on, unless the last message is continued"
+    )
     continue_final_message: bool = False
     reasoning_effort: Text | None = Field(default=None, description="passed to the chat template")
     tools: Objects | None = None
@@ -62,7 +66,9 @@ class GenerationParams(CommonOptions):
     best_of: Int | None = Field(default=None, ge=1, description="no more than n")
     max_tokens: Int | None = Field(default=None, ge=0)
     min_tokens: Int = Field(default=0, ge=0)
-    truncate_prompt_tokens: Int | None = Field(default=None, ge=-1, description="keep the last k tokens; -1 keeps what fits")
+    truncate_prompt_tokens: Int | None = Field(
+        default=None, ge=-1, description="keep the last k tokens; -1 keeps what fits"
+    )
 
     temperature: float = Field(default=1.0, ge=0, le=MAX_TEMPERATURE)
     top_p: float = Field(default=1.0, gt=0, le=1)

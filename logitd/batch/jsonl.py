@@ -14,7 +14,7 @@ from logitd.server.encoding.rows import TokenTable
 from logitd.server.encoding.scoring import score_reply
 from logitd.tokenization.tokenizer import Tokenizer
 
-_START = b'{"line":'
+_START = b'{"line":,"digest":"'  # With the number taken out.
 _HEAD = re.compile(rb'\{"line":(\d+),"digest":"(\w+)","system_fingerprint":"(\w+)"')
 
 
@@ -54,7 +54,8 @@ class Writer:
             end = data.rfind(b"\n") + 1
             last = _HEAD.match(data, data.rfind(b"\n", 0, end - 1) + 1) if end else None
             # A kill can cut a record anywhere. Any other ending is somebody else's data.
-            if (end and not last) or not _START.startswith(data[end : end + len(_START)]):
+            cut = re.sub(rb"(?<=:)\d+", b"", data[end : end + 64], count=1)[: len(_START)]
+            if (end and not last) or not _START.startswith(cut):
                 raise StartupError(f"{path} holds something other than scores; remove it or choose another --output")
             self._whole_bytes = end
             return Mark(int(last[1]), last[2].decode(), last[3].decode()) if last else None

@@ -11,11 +11,12 @@ from logitd.batch.records import Line
 from logitd.errors import InvalidRequestError
 
 _LONGEST_LINE = 16 << 20
-_BYTES = {"encoding": "utf-8", "errors": "surrogateescape"}  # Bad bytes pass through, and fail their own line only.
+_BYTES: dict[str, Any] = {"encoding": "utf-8", "errors": "surrogateescape"}  # Bad bytes fail only their own line.
 
 
 def open_input(path: Path) -> TextIO:
-    return path.open(newline="", encoding="utf-8", errors="surrogateescape")
+    file: TextIO = path.open(newline="", **_BYTES)
+    return file
 
 
 def read_lines(file: TextIO, settings: bytes) -> Iterator[Line]:

@@ -99,4 +99,6 @@ def _lock(descriptor: int, path: Path) -> None:
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
-        raise StartupError(f"another `logitd score` is writing {path}; wait for it, or choose another --output") from None
+        raise StartupError(
+            f"another `logitd score` is writing {path}; wait for it, or choose another --output"
+        ) from None

@@ -1,0 +1,164 @@
+"""`logitd score`. Most tests call it in this process, on the shared model; the killed runs are real processes."""
+
+import json
+import math
+import subprocess
+import sys
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+
+from logitd import LogitdError, unpack
+from logitd.batch import scorer
+from logitd.batch.run import score_file
+from logitd.batch.settings import ScoreSettings
+from logitd.engine.config import EngineConfig
+from logitd.engine.frontend.limits import Limits
+from tests.support.llm import tiny_llm
+from tests.support.models import tiny_model
+from tests.support.server import wait_until
+
+REQUESTS = [
+    {
+        "id": "a",
+        "context": "今日の\u2028天気",
+        "continuations": ["は", " is"],
+        "top_logprobs": 2,
+        "return_entropy": True,
+    },
+    {"id": 7, "continuations": [[5, 6, 7]], "logprob_token_ids": [9], "logprobs_format": "base64"},
+    {"items": [{"context": "A", "continuations": [" b"]}, {"context": "C", "continuations": [" d"]}], "label": 1},
+]
+LINES = [json.dumps(request, ensure_ascii=False).encode() for request in REQUESTS]
+
+
+@pytest.fixture
+def run(monkeypatch, tmp_path):
+    llm = tiny_llm()
+    monkeypatch.setattr(scorer, "Engine", lambda _: llm._engine)
+    monkeypatch.setattr(scorer, "Frontend", lambda *_: llm._frontend)
+    monkeypatch.setattr(llm._engine, "close", lambda: None)
+
+    def run(data, output="out.jsonl", model=None, status=0):
+        (file := tmp_path / "in.jsonl").write_bytes(data if isinstance(data, bytes) else b"\n".join(data))
+        settings = ScoreSettings(file=file, output=output and tmp_path / output)
+        assert score_file(settings, EngineConfig(model=str(model or tiny_model())), Limits()) == status
+        return read(settings.destination)
+
+    return run
+
+
+def read(output):
+    if output.is_dir():
+        return pq.read_table(output).to_pylist()
+    return [json.loads(line) for line in output.read_bytes().splitlines()]
+
+
+def test_both_forms_equal_the_python_api(run, caplog):
+    records, rows = run(LINES, output=None), run(LINES, "out.parquet")
+    assert [(record["line"], record["id"]) for record in records] == [(1, "a"), (2, 7), (3, None)]
+    places = [(row["line"], row["id"], row["item"], row["continuation"]) for row in rows]
+    assert places == [(1, "a", 0, 0), (1, "a", 0, 1), (2, "7", 0, 0), (3, None, 0, 0), (3, None, 1, 0)]
+    items = [{key: value for key, value in request.items() if key != "id"} for request in REQUESTS[:2]]
+    expected = [result for output in tiny_llm().score(items=items + REQUESTS[2]["items"]) for result in output.results]
+    written = [
+        result for record in unpack(records) for item in record.get("items", [record]) for result in item["results"]
+    ]
+    for result, *copies in zip(expected, written, rows, strict=True):
+        for name, value in vars(result).items():
+            for copy in copies:
+                if isinstance(value, np.ndarray) and value.size:
+                    np.testing.assert_array_equal(np.array(copy[name], value.dtype), value)
+                elif not isinstance(value, np.ndarray):
+                    assert copy.get(name) == value
+    assert caplog.text.count("'label'") == 2  # Once in each run.
+
+
+@pytest.mark.parametrize("ending", [b"\r\n", b"\r", b" \n\n\t\n", "\n\ufeff".encode()])
+def test_files_as_people_save_them(run, ending):
+    def results(records):
+        return [{key: value for key, value in record.items() if key not in ("line", "digest")} for record in records]
+
+    assert results(run("\ufeff".encode() + ending.join(LINES) + ending, "saved.jsonl")) == results(run(LINES))
+
+
+def test_a_bad_line_fails_alone(run):
+    bad = {
+        b"{oops": "not JSON",
+        b"[1]": "not a JSON object",
+        '{"continuations": ["é"]}'.encode("cp1252"): "save the file as UTF-8",
+        b'{"id": "x", "continuations": [[-1]]}': "continuations holds -1",
+        b'{"continuations": ["' + b"a" * (17 << 20) + b'"]}': "over 16 MiB",
+    }
+    data = [LINES[1], b"", *bad, LINES[1]]
+    first, *failures, last = run(data)
+    assert (first["results"], last["line"]) == (last["results"], 8)
+    assert [failure["line"] for failure in failures] == [3, 4, 5, 6, 7]
+    assert all(cause in failure["error"]["message"] for failure, cause in zip(failures, bad.values(), strict=True))
+    assert (failures[3]["id"], failures[3]["error"]["param"]) == ("x", "continuations")
+    assert [row["error"] for row in run(data, "out.parquet")] == [
+        None,
+        *(f["error"]["message"] for f in failures),
+        None,
+    ]
+    utf16 = run(b"\n".join(LINES).decode().encode("utf-16"), "utf16.jsonl", status=1)
+    assert all("UTF-8" in record["error"]["message"] for record in utf16)
+
+
+def test_an_output_cut_anywhere_is_completed(run, tmp_path):
+    run(LINES)
+    whole = (output := tmp_path / "out.jsonl").read_bytes()
+    first = whole.index(b"\n") + 1
+    for size in (0, 3, 100, first - 1, first, first + 1, first + 90, len(whole) - 1, len(whole)):
+        output.write_bytes(whole[:size])
+        run(LINES)
+        assert output.read_bytes() == whole
+
+
+@pytest.mark.parametrize("name", ["out.jsonl", "out.parquet"])
+def test_only_the_same_job_continues_an_output(run, name, monkeypatch):
+    before = run(LINES[:1], name)
+    with pytest.raises(LogitdError, match="another input"):
+        run(LINES[1:], name)
+    with pytest.raises(LogitdError, match="another input"):
+        run(LINES, name, model="another/model")
+    with monkeypatch.context() as patch, pytest.raises(LogitdError, match="other weights"):
+        patch.setattr(tiny_llm()._engine, "fingerprint", "fp_0")
+        run(LINES, name)
+    assert run(LINES[:1], name) == before
+    assert repr(run(LINES, name)) == repr(run(LINES, "fresh-" + name))  # NaN is not equal to itself.
+
+
+def test_other_files_are_never_overwritten(run, tmp_path):
+    (tmp_path / "data.parquet").mkdir()
+    for name, text in {"notes.txt": "notes", "own.jsonl": '{"line":1}', "data.parquet/0.parquet": "rows"}.items():
+        for data in (text, text + "\n"):
+            (tmp_path / name).write_text(data)
+            with pytest.raises(LogitdError, match="something other than scores"):
+                run(LINES, name.partition("/")[0])
+            assert (tmp_path / name).read_text() == data
+    with pytest.raises(LogitdError, match="is the input"):
+        run(LINES, "in.jsonl")
+
+
+@pytest.mark.parametrize("name", ["out.jsonl", "out.parquet"])
+def test_a_killed_run_resumes(run, tmp_path, name):
+    lines = [json.dumps({"context": [i + 5], "continuations": [[6, 7]]}).encode() for i in range(1500)]
+    output = tmp_path / name
+    command = ["score", "/dev/stdin", "--model", tiny_model(), "--output", output, "--part-seconds", "0.02"]
+    # Its input stays open, so the run is sure to be unfinished when it is killed.
+    with subprocess.Popen([sys.executable, "-m", "logitd", *command], stdin=subprocess.PIPE) as process:
+        try:
+            process.stdin.write(b"\n".join(lines[:1400]) + b"\n")
+            process.stdin.flush()
+            wait_until(lambda: any(output.glob("part-*")) if output.is_dir() else output.stat().st_size)
+            with pytest.raises(LogitdError, match="is writing"):
+                run(lines, name)
+        finally:
+            process.kill()
+    records = run(lines, name)
+    assert [record["line"] for record in records] == list(range(1, 1501))
+    sums = [record.get("results", [record])[0]["logprob"] for record in records]
+    assert sums[:3] == [tiny_llm().score([i + 5], [[6, 7]]).results[0].logprob for i in range(3)]
+    assert all(map(math.isfinite, sums))
