@@ -30,9 +30,9 @@ def tuned_backend(device: torch.device, dtype: torch.dtype) -> Backend:
         from logitd.engine.backends.cuda.backend import CudaBackend
 
         return CudaBackend(device, dtype)
-    from logitd.engine.backends.reference import ReferenceBackend
+    from logitd.engine.backends.cpu.backend import CpuBackend
 
-    return ReferenceBackend(device, dtype)
+    return CpuBackend(device, dtype)
 
 
 def start(settings: EngineConfig, folder: Path, backend_factory: BackendFactory) -> tuple[Model, Runner, Capacity]:

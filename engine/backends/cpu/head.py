@@ -1,0 +1,193 @@
+"""Kernels on rows of logits: their statistics, and drawing from them. A task is one row."""
+
+import math
+
+import numpy as np
+
+from logitd.engine.backends.cpu.ranking import STRIDE, best, between, count_above, id_of, work_floats
+from logitd.engine.backends.cpu.vectors import (
+    LANES,
+    Pointer,
+    bits_of,
+    exp,
+    fma,
+    inlined,
+    largest,
+    load,
+    maximum,
+    retype,
+    shared,
+    splat,
+    store,
+    total,
+    where,
+)
+
+_BISECTIONS = 6  # Each halves the range of logits that top_p must sort.
+
+
+def scratch_floats(width: int) -> int:
+    padded = -(-width // STRIDE) * STRIDE
+    return 2 * padded + work_floats(padded)
+
+
+def summarize(
+    task: int,
+    row: Pointer,
+    logits: Pointer,
+    targets: Pointer,
+    statistics: Pointer,
+    ranks: Pointer,
+    top_ids: Pointer,
+    top_logits: Pointer,
+    rows: int,
+    width: int,
+    k: int,
+    entropy: int,
+) -> None:
+    """`statistics` is [4, rows]: the peak, the log of the sum, the entropy and the target's logit."""
+    padded = (width + STRIDE - 1) // STRIDE * STRIDE
+    weights, work = row + padded, row + 2 * padded
+    peak = _stage(logits + task * width, row, width, padded)
+    _weigh(row, weights, padded, peak, 1.0)
+    mass = _mass(row, weights, padded, -np.inf, retype(work, np.float64))
+    statistics[task], statistics[rows + task] = peak, math.log(mass)
+
+    moment = 0.0
+    for start in range(0, padded if entropy else 0, STRIDE // 4):
+        part = splat(0.0)
+        for index in range(start, start + STRIDE // 4, LANES):
+            part = fma(load(weights + index), maximum(load(row + index) - peak, -100.0), part)
+        moment += total(part)
+    statistics[2 * rows + task] = math.log(mass) - moment / mass
+
+    target = targets[task] if targets[task] >= 0 else _first(row, width, peak)
+    logit = statistics[3 * rows + task] = row[target]
+    # Before the target a tie outranks it, and after it a tie does not.
+    split = target // (2 * LANES) * (2 * LANES)
+    above = count_above(row, split, logit, True) + count_above(row + split, padded - split, logit, False)
+    for index in range(split, target):
+        above += row[index] == logit
+    ranks[task] = above + 1
+
+    if k:
+        entries = best(row, width, padded, k, work)
+        for place in range(k):
+            token = top_ids[task * k + place] = id_of(entries[place])
+            top_logits[task * k + place] = row[token]
+
+
+def sample(
+    task: int,
+    row: Pointer,
+    logits: Pointer,
+    temperatures: Pointer,
+    min_ps: Pointer,
+    top_ks: Pointer,
+    top_ps: Pointer,
+    uniforms: Pointer,
+    token_ids: Pointer,
+    cutoffs: Pointer,
+    width: int,
+) -> None:
+    padded = (width + STRIDE - 1) // STRIDE * STRIDE
+    weights, work = row + padded, row + 2 * padded
+    peak, temperature = _stage(logits + task * width, row, width, padded), np.float64(temperatures[task])
+    token_ids[task], cutoffs[task] = _first(row, width, peak), -np.inf
+    if temperature == 0:
+        return
+    _weigh(row, weights, padded, peak, min(1.0 / temperature, 1e38))
+    cutoff = np.float32(peak + temperature * math.log(min_ps[task]) if min_ps[task] > 0 else -np.inf)
+    if 0 < top_ks[task] < width:
+        cutoff = max(cutoff, row[id_of(best(row, width, padded, np.int64(top_ks[task]), work)[top_ks[task] - 1])])
+    masses = retype(work, np.float64)  # Per STRIDE ids.
+    mass = _mass(row, weights, padded, cutoff, masses)
+    if top_ps[task] < 1:
+        # All the tokens below this floor together weigh less than what top_p leaves out.
+        floor = np.float32(peak + temperature * math.log((1.0 - top_ps[task]) * mass / width / 2))
+        cutoff = _nucleus(row, weights, width, padded, max(cutoff, floor), peak, top_ps[task] * mass, work)
+        mass = _mass(row, weights, padded, cutoff, masses)
+    cutoffs[task] = cutoff
+
+    # Where rounding lets the goal slip past the end, the last kept token is drawn.
+    goal, block, within = uniforms[task] * mass, 0, 0.0
+    for index in range(padded // STRIDE):
+        if masses[index] > 0 and goal >= 0:
+            block, within = index, goal
+        goal -= masses[index]
+    for index in range(block * STRIDE, min(width, (block + 1) * STRIDE)):
+        if row[index] >= cutoff and weights[index] > 0:
+            token_ids[task] = index
+            within -= weights[index]
+            if within < 0:
+                break
+
+
+@inlined
+def _nucleus(
+    row: Pointer, weights: Pointer, width: int, padded: int, low: float, peak: float, goal: float, work: Pointer
+) -> float:
+    """The largest logit, from `low` up, at and above which the weights reach `goal`."""
+    high, above = np.float32(np.inf), 0.0
+    for _ in range(_BISECTIONS):
+        middle = np.float32(0.5 * low + 0.5 * min(high, peak))
+        mass = _mass(row, weights, padded, middle, retype(work, np.float64))
+        if mass >= goal:
+            low = middle
+        else:
+            high, above = middle, mass
+    entries, count = between(row, width, padded, low, high, width, work)
+    for place in range(count):
+        above += weights[id_of(entries[place])]
+        if above >= goal:
+            low = row[id_of(entries[place])]
+            break
+    return low
+
+
+@inlined
+def _stage(logits: Pointer, row: Pointer, width: int, padded: int) -> float:
+    """Copy the logits to a padded row, and return their peak."""
+    whole = width // (2 * LANES) * (2 * LANES)
+    even = odd = splat(-np.inf)
+    for index in range(0, whole, 2 * LANES):
+        low, high = load(logits + index), load(logits + (index + LANES))
+        store(row + index, low)
+        store(row + (index + LANES), high)
+        even, odd = maximum(low, even), maximum(high, odd)
+    peak: float = largest(maximum(even, odd))
+    for index in range(whole, padded):
+        row[index] = logits[index] if index < width else -np.inf
+        peak = row[index] if row[index] > peak else peak
+    return peak
+
+
+@inlined
+def _first(row: Pointer, width: int, value: float) -> int:
+    for index in range(0, width, LANES):
+        for lane in range(min(LANES, width - index) if bits_of(load(row + index) == value) else 0):
+            if row[index + lane] == value:
+                return index + lane
+    return 0
+
+
+@inlined
+def _weigh(row: Pointer, weights: Pointer, padded: int, peak: float, coldness: float) -> None:
+    for index in range(0, padded, LANES):
+        store(weights + index, exp((load(row + index) - peak) * coldness))
+
+
+@shared
+def _mass(row: Pointer, weights: Pointer, padded: int, cutoff: float, masses: Pointer) -> float:
+    """Sum the weights whose logits reach the cutoff. Short float32 runs are added in float64, to keep the tail."""
+    mass = 0.0
+    for block in range(padded // STRIDE):
+        part = 0.0
+        for start in range(block * STRIDE, (block + 1) * STRIDE, STRIDE // 4):
+            run = splat(0.0)
+            for index in range(start, start + STRIDE // 4, LANES):
+                run = run + where(load(row + index) < cutoff, 0.0, load(weights + index))
+            part += total(run)
+        masses[block] = part
+        mass += part
+    return mass

@@ -1,0 +1,132 @@
+"""The two register-level routines: a tile of a matrix product, and a transpose."""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+from logitd.engine.backends.cpu.vectors import (
+    BFLOAT16,
+    FEATURES,
+    FLOATS,
+    I32,
+    I64,
+    LANES,
+    WORDS,
+    call,
+    emit_fma,
+    emit_load,
+    emit_prefetch,
+    emit_store,
+    primitive,
+    spread,
+)
+
+PANEL = 64  # Columns of the right-hand matrix that lie together: it is [depth, PANEL].
+TILE_ROWS = 6
+HAS_BFLOAT16_DOT = "avx512bf16" in FEATURES
+# Running sums that fit in registers: 24 of 32 with AVX-512, 12 of 16 with AVX2, and 24 of 32 on Arm.
+_VECTORS_IN_REGISTERS = 24 if "avx512f" in FEATURES else 6
+
+
+class _BFloat(ir.Type):  # type: ignore[misc]
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+_PAIRS = ir.VectorType(_BFloat(), 2 * LANES)
+
+
+@primitive(types.void)
+def multiply(builder: Any, rows: Any, *operands: Any) -> None:
+    """multiply(rows, a, a_stride, b, depth, c, accumulate[, ahead, ahead_bytes]): c[rows, PANEL] (+)= a @ b.
+
+    Each output is one running sum in order of depth, so it cannot depend on `rows`, which is 1 to TILE_ROWS.
+    Meanwhile `ahead_bytes` from `ahead` are prefetched; they should be no more than `b` itself takes.
+    When `a` is bfloat16 the processor's dot instruction is used, and `b` is [depth / 2, PANEL, 2].
+    """
+    done = builder.append_basic_block("done")
+    switch = builder.switch(rows[0], done)
+    for count in range(1, TILE_ROWS + 1):
+        switch.add_case(I64(count), case := builder.append_basic_block(f"rows{count}"))
+        builder.position_at_end(case)
+        vectors = next(width for width in (4, 2, 1) if count * width <= _VECTORS_IN_REGISTERS)
+        with cgutils.for_range(builder, I64(PANEL // LANES // vectors)) as part:
+            _emit_tile(builder, count, vectors, part.index, *operands)
+        builder.branch(done)
+    builder.position_at_end(done)
+
+
+def _emit_tile(builder: Any, rows: int, vectors: int, part: Any, *operands: Any) -> None:
+    (a, a_stride, b, depth, c, accumulate, *ahead), kinds = zip(*operands, strict=True)
+    paired = kinds[0].dtype == BFLOAT16
+    steps = builder.lshr(depth, I64(1)) if paired else depth
+
+    def at(pointer: Any, index: Any, scale: int, offset: int = 0) -> Any:
+        return builder.gep(pointer, [builder.add(builder.mul(index, I64(scale)), I64(offset))])
+
+    b = at(builder.bitcast(b, I32.as_pointer()) if paired else b, part, vectors * LANES)
+    a_rows = [at(a, a_stride, row) for row in range(rows)]
+    outputs = [[at(c, part, vectors * LANES, row * PANEL + v * LANES) for v in range(vectors)] for row in range(rows)]
+    sums = [[cgutils.alloca_once_value(builder, FLOATS([0.0] * LANES)) for _ in row] for row in outputs]
+    pairs = [pair for row in zip(outputs, sums, strict=True) for pair in zip(*row, strict=True)]
+    with builder.if_then(accumulate):
+        for output, running in pairs:
+            builder.store(emit_load(builder, output, types.float32), running)
+
+    def step(index: Any, lone: bool = False) -> None:
+        columns = [
+            emit_load(builder, at(b, index, PANEL, v * LANES), None if paired else kinds[2].dtype)
+            for v in range(vectors)
+        ]
+        for a_row, row in zip(a_rows, sums, strict=True):
+            place = at(a_row, index, 2 if paired else 1)
+            if lone:
+                factor = builder.zext(builder.load(place), I32)
+            else:
+                factor = builder.load(builder.bitcast(place, I32.as_pointer()) if paired else place, align=2)
+            factors = spread(builder, factor)
+            for running, column in zip(row, columns, strict=True):
+                add = _emit_dot if paired else emit_fma
+                builder.store(add(builder, factors, column, builder.load(running)), running)
+
+    # One prefetch for each cache line of `b` that a step reads, spread evenly over the bytes ahead.
+    lines = max(1, vectors * (4 if paired else kinds[2].dtype.bitwidth // 8) // 4) if ahead else 0
+    if ahead:
+        prefetches = builder.mul(steps, I64(lines * PANEL // LANES // vectors))
+        gap = builder.udiv(builder.add(ahead[1], prefetches), builder.add(prefetches, I64(1)))
+        stride = builder.mul(gap, I64(lines))
+        start = builder.bitcast(ahead[0], cgutils.voidptr_t)
+        cursor = cgutils.alloca_once_value(builder, at(start, builder.mul(builder.mul(part, steps), stride), 1))
+    with cgutils.for_range(builder, steps) as loop:
+        for _ in range(lines):
+            emit_prefetch(builder, builder.load(cursor))
+            builder.store(builder.gep(builder.load(cursor), [gap]), cursor)
+        step(loop.index)
+    if paired:
+        with builder.if_then(builder.trunc(depth, ir.IntType(1))):
+            step(steps, lone=True)
+    for output, running in pairs:
+        emit_store(builder, output, types.float32, builder.load(running))
+
+
+def _emit_dot(builder: Any, a: Any, b: Any, running: Any) -> Any:
+    a, b = builder.bitcast(a, _PAIRS), builder.bitcast(b, _PAIRS)
+    return call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, running, a, b)
+
+
+@primitive(types.void)
+def transpose(builder: Any, source: Any, offsets: Any, target: Any) -> None:
+    """target[i * PANEL + j] = source[offsets[j] + i], as float32, for i and j below LANES."""
+    starts = [builder.load(builder.gep(offsets[0], [I64(j)])) for j in range(LANES)]
+    rows = [emit_load(builder, builder.gep(source[0], [start]), source[1].dtype) for start in starts]
+    # Each round swaps the off-diagonal blocks of one size.
+    for size in (1, 2, 4, 8):
+        low = WORDS([LANES + lane - size if lane & size else lane for lane in range(LANES)])
+        high = WORDS([LANES + lane if lane & size else lane + size for lane in range(LANES)])
+        for i in (i for i in range(LANES) if not i & size):
+            pair = rows[i], rows[i + size]
+            rows[i], rows[i + size] = builder.shuffle_vector(*pair, low), builder.shuffle_vector(*pair, high)
+    for i, row in enumerate(rows):
+        emit_store(builder, builder.gep(target[0], [I64(i * PANEL)]), types.float32, row)
