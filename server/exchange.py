@@ -11,6 +11,7 @@ from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from logitd.errors import EngineError
 from logitd.server.encoding.document import Document
 from logitd.server.failures import ClientGoneError, HttpError, as_http_error
 from logitd.server.replies import Reply
@@ -60,7 +61,8 @@ class Exchange(Response):
         try:
             await self._serve_until_interrupted(scope, receive)
         except Exception as error:
-            failure = as_http_error(self._interruption or error)
+            fault = self._service.fault() if isinstance(error, EngineError) else None
+            failure = as_http_error(self._interruption or fault or error)
         # Only the plain fields go on: the traceback would keep the job's arrays alive.
         failure = failure and HttpError(failure.status, str(failure), failure.param, failure.code)
         self._close(scope["route"].path, failure)

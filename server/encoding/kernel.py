@@ -221,7 +221,7 @@ def write_rows(
 
         _store(at, _COMMA)
         at += comma
-        ends_row = step == closing or step == blank
+        ends_row = step in (closing, blank)
         while True:
             _copy_block(at, literals + step * (16 + BLOCK))
             field = program[step, 0]

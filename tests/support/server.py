@@ -3,11 +3,14 @@
 import json
 import os
 import re
+import socket
 import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
+from http.client import HTTPResponse
 from pathlib import Path
 
 import httpx
@@ -89,6 +92,23 @@ class Server:
         assert reply.status_code == status, reply.text[:500]
         return reply.json()["error"]
 
+    def send(self, path, **body):
+        """Send a request on a bare socket with a small buffer, and read nothing: a client that is slow, or leaves."""
+        connection = socket.socket()
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 65536)
+        connection.settimeout(60)
+        connection.connect(("127.0.0.1", self.port))
+        data = json.dumps(body)
+        head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {self.key}\r\n"
+        connection.sendall(f"{head}Content-Length: {len(data)}\r\n\r\n{data}".encode())
+        return connection
+
+    def wait_for(self, **gauges):
+        wait_until(lambda: gauges.items() <= self.metrics().items())
+
+    def wait_until_idle(self):
+        self.wait_for(open_requests=0, result_bytes=0, sequences_running=0, sequences_waiting=0, kv_cache_held_slots=0)
+
     def metrics(self):
         """Samples by name, without `logitd_` and with any labels."""
         lines = (line.rsplit(" ", 1) for line in self.http.get("/metrics").text.splitlines() if line[0] != "#")
@@ -97,6 +117,13 @@ class Server:
     def _address(self):
         assert self.process.poll() is None, self.log
         return re.search(r"serving .* on (http://\S+:(\d+))\n", self.log)
+
+
+def reply_on(connection):
+    """The reply to `Server.send`, with its head read."""
+    reply = HTTPResponse(connection)
+    reply.begin()
+    return reply
 
 
 def strict_json(data):
@@ -125,3 +152,30 @@ def wait_until(condition, seconds=30):
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.02)
     return value
+
+
+def joined(chunks):
+    """Join a stream's chunks into choices: texts and lists add up, and other fields keep their last value."""
+
+    def add(whole, part):
+        for name, value in part.items():
+            name = "message" if name == "delta" else name
+            if isinstance(value, dict):
+                whole[name] = add(whole.get(name) or {}, value)
+            elif isinstance(value, str | list) and whole.get(name) is not None:
+                whole[name] = whole[name] + value
+            elif value is not None or name not in whole:
+                whole[name] = value
+        return whole
+
+    choices = {}
+    for chunk in chunks:
+        for choice in chunk["choices"]:
+            add(choices.setdefault(choice["index"], {}), choice)
+    return [choices[index] for index in sorted(choices)]
+
+
+def together(calls):
+    """Make all calls at once, and return their results in order."""
+    with ThreadPoolExecutor(len(calls)) as pool:
+        return list(pool.map(lambda call: call(), calls))

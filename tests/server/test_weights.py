@@ -1,0 +1,62 @@
+import json
+
+import pytest
+
+from tests.support.models import reference_logprobs
+from tests.support.server import reply_on
+
+IDS = [1, 260, 261, 262]
+
+
+@pytest.fixture
+def trained(guarded):
+    yield guarded
+    guarded.post("/update_weights", weight_dir="0")
+    guarded.post("/resume")
+
+
+def score(server):
+    reply = server.post("/v1/logprobs", context=IDS[:1], continuations=[IDS[1:]])
+    return reply["results"][0]["logprobs"], reply["system_fingerprint"]
+
+
+def test_an_update_replaces_cached_scores_and_the_fingerprint(trained, checkpoints):
+    _, old = score(trained)
+    trained.post("/pause", mode="wait")
+    updated = trained.post("/update_weights", weight_dir=str(checkpoints / "1"))
+    trained.post("/resume")
+    values, new = score(trained)
+    assert values == pytest.approx(reference_logprobs(checkpoints / "1", IDS)[range(3), IDS[1:]], abs=1e-3)
+    assert old != new == updated["system_fingerprint"]
+
+
+def test_bad_updates_change_nothing(guarded, checkpoints, tmp_path):
+    before = score(guarded)
+    (checkpoints / "empty").mkdir()
+    (checkpoints / "link").symlink_to(tmp_path)
+    for folder in ("empty", "link", "missing", "..", str(tmp_path), "0/config.json", "a\0b"):
+        assert guarded.refusal("/update_weights", weight_dir=folder)["param"] == "weight_dir"
+    assert score(guarded) == before
+
+
+@pytest.mark.parametrize("mode", ["abort", "keep"])
+def test_pausing_a_running_request(trained, mode):
+    body = {"prompt": IDS, "max_tokens": 1500, "ignore_eos": True}
+    with trained.send("/v1/completions", **body) as connection:
+        trained.wait_for(sequences_running=1)
+        assert trained.http.post("/pause", params={"mode": mode}).status_code == 200
+        version = trained.post("/update_weights", weight_dir="1")["weight_version"]
+        trained.post("/resume")
+        [only] = json.load(reply_on(connection))["choices"]
+    if mode == "abort":
+        assert only["finish_reason"] == "abort"
+    else:
+        old, new = only["weight_versions"]
+        assert only["finish_reason"] == "length" and old == {"first_token": 0, "version": version - 1}
+        assert new["version"] == version and 0 < new["first_token"] < 1500
+
+
+def test_resetting_the_prefix_cache(guarded):
+    guarded.complete(IDS, max_tokens=1)
+    guarded.post("/reset_prefix_cache")
+    assert guarded.complete(IDS, max_tokens=1)["usage"]["prompt_tokens_details"]["cached_tokens"] == 0
