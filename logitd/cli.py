@@ -9,6 +9,7 @@ from typing import Any, Literal, NoReturn, TypeVar, get_args, get_origin
 from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
+from logitd.batch.settings import ScoreSettings
 from logitd.engine.config import EngineConfig
 from logitd.engine.frontend.limits import Limits
 from logitd.errors import LogitdError, StartupError
@@ -40,7 +41,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 def build_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="logitd", description="An OpenAI-compatible LLM server for fast, exact logprobs.")
     commands = parser.add_subparsers(dest="command", required=True)
-    for name, about, settings, usage in (("serve", "serve a model over HTTP", ServerSettings, "[MODEL]"),):
+    for name, about, settings, usage in (
+        ("serve", "serve a model over HTTP", ServerSettings, "[MODEL]"),
+        ("score", "score a JSON Lines file of /v1/logprobs requests", ScoreSettings, "FILE"),
+    ):
         command = commands.add_parser(
             name, help=about, description=about, prog=f"logitd {name}", usage=f"%(prog)s {usage} [flags]"
         )
@@ -61,10 +65,15 @@ def _run(arguments: dict[str, Any]) -> int:
     if (model := arguments.get("given_model")) is not None and arguments.setdefault("model", model) != model:
         raise StartupError("MODEL and --model differ; give one of them")
     config, limits = _read(EngineConfig, arguments), _read(Limits, arguments)
-    settings = _read(ServerSettings, arguments)
-    from logitd.server.run import serve
+    if arguments["command"] == "serve":
+        settings = _read(ServerSettings, arguments)
+        from logitd.server.run import serve
 
-    return serve(settings, config, limits)
+        return serve(settings, config, limits)
+    score_settings = _read(ScoreSettings, arguments)
+    from logitd.batch.run import score_file
+
+    return score_file(score_settings, config, limits)
 
 
 def _flag(field: str) -> str:

@@ -24,7 +24,9 @@ def test_decoding_off_empties_the_strings_and_nothing_else(smol):
 
 def test_sdk_chat_with_decoding_off(smol):
     extra = {"logprobs": "true", "prompt_logprobs": 3, "include_logprobs_decode_token": False}
-    reply = smol.openai.chat.completions.create(model="", messages=HELLO, top_logprobs=3, max_tokens=3, extra_body=extra)
+    reply = smol.openai.chat.completions.create(
+        model="", messages=HELLO, top_logprobs=3, max_tokens=3, extra_body=extra
+    )
     entry = reply.choices[0].logprobs.content[0]
     assert (entry.token, entry.bytes, len(entry.top_logprobs)) == ("", [], 3)
     assert {value["decoded_token"] for value in reply.prompt_logprobs[1].values()} == {None}
@@ -34,7 +36,10 @@ def test_bytes_join_to_the_text_and_the_end_token(smol):
     reply = smol.chat("Say hi.", logprobs=True, temperature=0, max_tokens=60)
     [only] = reply["choices"]
     assert (only["finish_reason"], only["stop_reason"]) == ("stop", None)
-    assert b"".join(bytes(entry["bytes"]) for entry in entries(reply)).decode() == only["message"]["content"] + "<|im_end|>"
+    assert (
+        b"".join(bytes(entry["bytes"]) for entry in entries(reply)).decode()
+        == only["message"]["content"] + "<|im_end|>"
+    )
     assert len(entries(reply)) == reply["usage"]["completion_tokens"]
     assert all(entry["top_logprobs"] == [] for entry in entries(reply))
 

@@ -40,7 +40,9 @@ def test_same_bits_on_a_real_model(smol):
 
     alone = sample("alone")
     others = [
-        partial(smol.complete, prompt[: i % 9] + ids(1 + i % 7, i), max_tokens=i % 10, logprobs=i % 4, cache_salt="crowd")
+        partial(
+            smol.complete, prompt[: i % 9] + ids(1 + i % 7, i), max_tokens=i % 10, logprobs=i % 4, cache_salt="crowd"
+        )
         for i in range(47)
     ]
     assert together([*others[:20], partial(sample, "crowd"), *others[20:]])[20] == alone == sample("alone")
@@ -76,8 +78,12 @@ def test_packed_arrays_hold_the_json_values(server):
     [packed] = server.complete([5, 6, 7], **body, logprobs_format="base64")["choices"]
     prompt, generated = unpack(packed["prompt_logprobs"]), unpack(packed["logprobs"])
     assert prompt["token_ids"].tolist() == [5, 6, 7]
-    assert np.isnan(prompt["logprobs"][0]) and prompt["ranks"][0] == -1 and prompt["top_token_ids"][0].tolist() == [-1, -1]
-    for row, tokens, values in zip(plain["prompt_logprobs"][1:], prompt["top_token_ids"][1:], prompt["top_logprobs"][1:], strict=True):
+    assert (
+        np.isnan(prompt["logprobs"][0]) and prompt["ranks"][0] == -1 and prompt["top_token_ids"][0].tolist() == [-1, -1]
+    )
+    for row, tokens, values in zip(
+        plain["prompt_logprobs"][1:], prompt["top_token_ids"][1:], prompt["top_logprobs"][1:], strict=True
+    ):
         assert [np.float32(row[str(token)]["logprob"]) for token in tokens] == values.tolist()
     assert generated["logprobs"].tolist() == np.float32(plain["logprobs"]["token_logprobs"]).tolist()
 

@@ -53,7 +53,7 @@ def test_both_records_show_the_input_as_readable_text_on_one_line(server):
 
 def test_a_refused_request_is_logged_too(server):
     _, (_, finished) = records(server, "/v1/completions", prompt="a", n=0)
-    assert 'status=400' in finished and 'error="n"' in finished
+    assert "status=400" in finished and 'error="n"' in finished
 
 
 @pytest.mark.parametrize("level", range(4))
