@@ -3,9 +3,8 @@
 import pytest
 import torch
 
-ON_CARD = torch.cuda.is_available()
-# Triton's interpreter cannot multiply bfloat16.
-CUDA_KINDS = [f"cuda-{name}" for name in ["float32", "float16", *(["bfloat16"] if ON_CARD else [])]]
+from tests.support.cuda import DEVICE, DTYPES, cuda_backend
+
 CPU_KINDS = [f"{kind}-{name}" for kind in ["cpu", "portable"] for name in ["float32", "float16", "bfloat16"]]
 
 
@@ -13,16 +12,13 @@ def build(label):
     kind, name = label.split("-")
     dtype = getattr(torch, name)
     if kind == "cuda":
-        pytest.importorskip("triton")
-        from logitd.engine.backends.cuda.backend import CudaBackend
-
-        return CudaBackend(torch.device("cuda" if ON_CARD else "cpu"), dtype)
+        return cuda_backend(torch.device(DEVICE), dtype)
     from logitd.engine.backends.cpu.backend import CpuBackend
 
     return CpuBackend(torch.device("cpu"), dtype, portable=kind == "portable")
 
 
-@pytest.fixture(scope="session", params=CPU_KINDS + CUDA_KINDS)
+@pytest.fixture(scope="session", params=CPU_KINDS + [f"cuda-{name}" for name in DTYPES])
 def backend(request):
     return build(request.param)
 

@@ -1,0 +1,111 @@
+"""The back-end interface on a GPU. No operation waits for the device; only a fence does."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from logitd.engine.backends.base import Attention, Backend, Batch, Controls, Linear, Summary
+from logitd.engine.backends.cuda import attention, matmul, norm, rotary, sampling, summary
+from logitd.engine.backends.cuda.card import describe
+from logitd.engine.backends.cuda.check import check_kernels
+
+_MOST_CAPTURED_ROWS = 1024  # A larger step keeps the card busy for longer than its launches take.
+_UNMEASURED_BYTES = 768 << 20  # The CUDA context, the captured graphs and their shared pool.
+
+
+class CudaBackend(Backend):
+    """On the device "cpu" it runs the same kernels under TRITON_INTERPRET=1, for tests."""
+
+    overlap = True
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__(device, dtype)
+        self.card = describe(device)
+        self._compiled_matmuls: set[tuple[object, ...]] = set()
+        self._first_graph: torch.cuda.CUDAGraph | None = None  # It keeps the shared pool alive.
+        if not self.card.interpreted:
+            large = self.card.memory_bytes > 32 << 30
+            self.default_batched_tokens, self.default_sequences = (8192, 1024) if large else (2048, 256)
+            self.head_chunk_bytes = 256 << 20 if large else 64 << 20
+            self.slow_capture = True
+
+    def embed(self, table: Linear, token_ids: Tensor, out: Tensor) -> None:
+        out.copy_(table.weight.index_select(0, token_ids))
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor) -> None:
+        norm.rms_norm(x, weight, eps, out)
+
+    def linear(self, x: Tensor, layer: Linear, out: Tensor, *, accumulate: bool = False) -> None:
+        kind = (layer.weight.shape, layer.gated, layer.bias is None, accumulate)
+        if kind not in self._compiled_matmuls:
+            # All tiles at once, so that no later row count has to wait for the compiler.
+            self._compiled_matmuls.add(kind)
+            for tile in matmul.tiles(self.dtype):
+                matmul.matmul(x[:0], layer, out, accumulate, tile, self.card)
+        tile = matmul.choose_tile(x.shape[0], layer.weight.shape[0], self.dtype, self.card)
+        matmul.matmul(x, layer, out, accumulate, tile, self.card)
+
+    def attend(self, qkv: Tensor, layer: Attention, cache: Tensor, batch: Batch, out: Tensor) -> None:
+        queries = rotary.rotate_and_store(qkv, layer, cache, batch)
+        attention.attend(queries, layer, cache, batch, out, self.card)
+
+    def summarize(self, logits: Tensor, targets: Tensor, k: int, *, entropy: bool = False) -> Summary:
+        return summary.summarize(logits, targets, k)
+
+    def sample(self, logits: Tensor, controls: Controls) -> tuple[Tensor, Tensor]:
+        return sampling.sample(logits, controls)
+
+    def verify(self, layer: Attention) -> None:
+        check_kernels(self, self.card, layer)
+
+    def tile_rows(self, heads_per_kv_head: int) -> int:
+        return attention.tile_queries(heads_per_kv_head) // heads_per_kv_head
+
+    def bucket(self, rows: int) -> int | None:
+        """Matmul tiles have at least 64 rows, so this padding is nearly free."""
+        if rows <= 64:
+            return 1 << (rows - 1).bit_length()
+        return -(-rows // 64) * 64 if rows <= _MOST_CAPTURED_ROWS else None
+
+    def capture(self, step: Callable[[], object]) -> Callable[[], object]:
+        if self.card.interpreted:
+            return step
+        step()  # Nothing may be compiled or loaded while a graph records.
+        graph = torch.cuda.CUDAGraph()
+        pool = self._first_graph.pool() if self._first_graph else None
+        # Other threads, such as a trainer's in the same process, may go on using the card.
+        with torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):
+            step()
+        self._first_graph = self._first_graph or graph
+        return graph.replay
+
+    # torch's pinned allocator reuses a buffer only once the copy that uses it has finished.
+
+    def upload(self, array: NDArray[Any]) -> Tensor:
+        if self.card.interpreted:
+            return super().upload(array)
+        return torch.from_numpy(array).pin_memory().to(self.device, non_blocking=True)
+
+    def download(self, tensor: Tensor) -> NDArray[Any]:
+        pinned = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=not self.card.interpreted)
+        return pinned.copy_(tensor, non_blocking=True).numpy()
+
+    def fence(self) -> Callable[[], object]:
+        if self.card.interpreted:
+            return super().fence()
+        event: torch.cuda.Event = torch.cuda.current_stream().record_event()
+        return event.synchronize
+
+    def cache_budget(self, worst_step: Callable[[], object], utilization: float) -> int:
+        if self.card.interpreted:
+            return self.card.memory_bytes
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+        worst_step()
+        torch.cuda.empty_cache()
+        peak, held = torch.cuda.max_memory_reserved(), torch.cuda.memory_reserved()
+        free, total = torch.cuda.mem_get_info()
+        return min(int(utilization * total), held + free) - peak - _UNMEASURED_BYTES

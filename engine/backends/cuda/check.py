@@ -1,0 +1,106 @@
+"""The start-up check: on this card, do the kernels match the reference and keep their bits?"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from logitd.engine.backends.base import Attention, Backend, Batch, Controls, Linear
+from logitd.engine.backends.cuda import matmul
+from logitd.engine.backends.cuda.card import Card
+from logitd.engine.backends.reference import ReferenceBackend
+from logitd.errors import StartupError
+
+_ROWS = 160  # More than one attention span, and more than a step that spreads its spans.
+_WIDTH = 256
+_VOCAB = 5008
+
+
+def check_kernels(backend: Backend, card: Card, layer: Attention) -> None:
+    advice = "Try another Triton or torch release, or use --device cpu."
+    try:
+        fault = next(_faults(backend, card, layer), None)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        reason = " ".join(str(error).split())[-200:]
+        raise StartupError(f"The GPU kernels cannot run ({type(error).__name__}: {reason}). {advice}") from error
+    if fault:
+        raise StartupError(f"On this GPU, {fault}. {advice}")
+
+
+def _faults(backend: Backend, card: Card, layer: Attention) -> Iterator[str]:
+    reference = ReferenceBackend(torch.device("cpu"), backend.dtype)
+    actual, expected = _Probe(backend).results(layer), _Probe(reference).results(layer)
+    for name, result in actual.items():
+        slack = 1e-4 + (4 * torch.finfo(result.dtype).eps if result.is_floating_point() else 0)
+        if not torch.allclose(result.cpu().double(), expected[name].double(), rtol=slack, atol=slack):
+            yield f"the {name} kernel differs from the reference"
+
+    if not torch.equal(actual["decode attention"], actual["prefill attention"][-1:]):
+        yield "decode and prefill attention give different bits"
+    x, linear = _Probe(backend).product(gated=False)
+    outs = backend.empty(len(matmul.tiles(backend.dtype)), _ROWS, _WIDTH)
+    for tile, out in zip(matmul.tiles(backend.dtype), outs, strict=True):
+        matmul.matmul(x, linear, out, False, tile, card)
+    if not (outs == outs[0]).all():
+        yield "a matmul's bits depend on the number of rows"
+
+
+class _Probe:
+    """Runs each operation on the same random inputs, whatever the back end."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._generator = torch.Generator().manual_seed(0)
+
+    def results(self, layer: Attention) -> dict[str, Tensor]:
+        backend = self._backend
+        normed, gated = (backend.empty(rows, _WIDTH, dtype=backend.activation_dtype) for rows in (3, _ROWS))
+        backend.rms_norm(self._random(3, _WIDTH), self._random(_WIDTH), 1e-6, normed)
+        backend.linear(*self.product(gated=True), gated)
+        residual = self._random(_ROWS, _WIDTH)
+        backend.linear(*self.product(gated=False), residual, accumulate=True)
+        return {"norm": normed, "gated matmul": gated, "matmul": residual, **self._attention(layer), **self._head()}
+
+    def product(self, *, gated: bool) -> tuple[Tensor, Linear]:
+        linear = self._backend.new_linear(_WIDTH, _WIDTH, gated=gated)
+        self._backend.load_linear(linear, self._random(*linear.weight.shape) / 16)
+        return self._random(_ROWS, _WIDTH).to(self._backend.activation_dtype), linear
+
+    def _attention(self, layer: Attention) -> dict[str, Tensor]:
+        backend = self._backend
+        angles, norm = self._random(_ROWS, layer.head_dim // 2), 1 + self._random(layer.head_dim) / 8
+        layer = replace(
+            layer,
+            scale=layer.head_dim**-0.5,
+            rotary=None if layer.rotary is None else torch.cat([angles.cos(), angles.sin()], dim=1),
+            query_norm=None if layer.query_norm is None else norm,
+            key_norm=None if layer.key_norm is None else norm,
+        )
+        qkv = self._random(_ROWS, (layer.heads + 2 * layer.kv_heads) * layer.head_dim)
+        cache = backend.new_cache(_ROWS + 1, layer.kv_heads, layer.head_dim)
+        positions = torch.arange(_ROWS, dtype=torch.int32, device=backend.device)
+        slots, tile_rows = _ROWS - positions, backend.tile_rows(layer.heads // layer.kv_heads)
+        results = {}
+        for name, first in (("prefill attention", 0), ("decode attention", _ROWS - 1)):
+            rows = _ROWS - first
+            zeros, starts = positions.new_zeros(rows), positions[:rows:tile_rows].contiguous()
+            sizes = (rows - starts).clamp(max=tile_rows)
+            batch = Batch(zeros, positions[first:], slots[first:], zeros, starts, sizes, slots[None])
+            results[name] = backend.empty(rows, layer.heads * layer.head_dim, dtype=backend.activation_dtype)
+            backend.attend(qkv[first:].clone(), layer, cache, batch, results[name])
+        return results
+
+    def _head(self) -> dict[str, Tensor]:
+        backend, logits = self._backend, self._random(3, _VOCAB) * 3
+        top_k = logits.new_tensor([0, 0, 50], dtype=torch.int32)
+        temperature, min_p, top_p = logits.new_tensor([[0, 1, 0.75], [0, 0, 0.001], [1, 1, 0.9]])
+        uniform = logits.new_tensor([0.2, 0.5, 0.8], dtype=torch.float64)
+        drawn, _ = backend.sample(logits, Controls(temperature, min_p, top_k, top_p, uniform))
+        summary = backend.summarize(logits, drawn, 5, entropy=True)
+        return {"sampling": drawn} | {f"head's {name}": value for name, value in summary._asdict().items()}
+
+    def _random(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self._generator).to(self._backend.device)

@@ -1,0 +1,145 @@
+"""x @ weight.T, with bias, the gated activation and the residual sum fused in.
+
+One program sums each output from the first input feature to the last, so a tile's shape decides only who computes
+an output, never the order of its sum: tensor cores add 16 products at a time, whatever the depth. No tile has under
+64 rows, because Hopper would then use another instruction.
+"""
+
+from functools import cache
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from logitd.engine.backends.base import Linear
+from logitd.engine.backends.cuda.card import Card
+
+
+class Tile(NamedTuple):
+    rows: int
+    columns: int
+    depth: int
+    warps: int
+    stages: int
+
+
+# Narrow tiles spread a decode step's weights over all multiprocessors; wide ones feed the tensor cores.
+_HALF_TILES = (
+    Tile(64, 32, 128, warps=4, stages=6),
+    Tile(64, 64, 128, warps=4, stages=6),
+    Tile(64, 128, 64, warps=4, stages=4),
+    Tile(128, 128, 64, warps=8, stages=4),
+    Tile(128, 256, 64, warps=8, stages=4),
+)
+_FLOAT_TILES = (Tile(64, 64, 32, warps=8, stages=3),)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _matmul(
+    x: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor | None,
+    out: tl.tensor,
+    rows: tl.int32,
+    out_features: tl.int32,
+    in_features: tl.int32,
+    x_stride: tl.int32,
+    out_stride: tl.int32,
+    GATED: tl.constexpr,
+    ACCUMULATE: tl.constexpr,
+    RAGGED: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    PARTS: tl.constexpr = 2 if GATED else 1
+    FEATURES: tl.constexpr = COLUMNS // PARTS
+
+    # Programs go through bands of 8 row tiles, column by column, so that both operands are reused from L2.
+    per_band = 8 * tl.cdiv(out_features, FEATURES)
+    band_start = tl.program_id(0) // per_band * 8
+    band_height = tl.minimum(tl.cdiv(rows, ROWS) - band_start, 8)
+    within_band = tl.program_id(0) % per_band
+    row = (band_start + within_band % band_height) * ROWS + tl.arange(0, ROWS)
+    first_feature = within_band // band_height * FEATURES
+
+    # A gated tile alternates gate and up columns, which leaves each pair in one thread's registers.
+    column = tl.arange(0, COLUMNS)
+    weight_row = tl.minimum(first_feature + column // PARTS, out_features - 1) + column % PARTS * out_features
+    depth = tl.arange(0, DEPTH)
+    x_block = x + row[:, None].to(tl.int64) * x_stride + depth[None, :]
+    weight_block = weight + weight_row[None, :].to(tl.int64) * in_features + depth[:, None]
+    real_row = row[:, None] < rows
+
+    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for start in range(0, in_features, DEPTH):
+        if RAGGED:
+            inside = depth < in_features - start
+            inputs = tl.load(x_block, mask=real_row & inside[None, :], other=0.0)
+            weights = tl.load(weight_block, mask=inside[:, None], other=0.0)
+        else:
+            inputs = tl.load(x_block, mask=real_row, other=0.0)
+            weights = tl.load(weight_block)
+        total = tl.dot(inputs, weights, total, input_precision="ieee")
+        x_block += DEPTH
+        weight_block += DEPTH
+
+    if bias is not None:
+        total += tl.load(bias + weight_row)[None, :]
+    if GATED:
+        gate, up = tl.split(tl.reshape(total, (ROWS, FEATURES, 2)))
+        total = gate / (1 + tl.exp(-gate)) * up
+    feature = first_feature + tl.arange(0, FEATURES)
+    target = out + row[:, None].to(tl.int64) * out_stride + feature[None, :]
+    real = real_row & (feature[None, :] < out_features)
+    if ACCUMULATE:
+        # Each output has one writer, so this is an ordinary sum; but nothing has to wait for a load.
+        tl.atomic_add(target, total, mask=real, sem="relaxed")
+    else:
+        tl.store(target, total, mask=real)
+
+
+def tiles(dtype: torch.dtype) -> tuple[Tile, ...]:
+    return _FLOAT_TILES if dtype == torch.float32 else _HALF_TILES
+
+
+@cache
+def choose_tile(rows: int, columns: int, dtype: torch.dtype, card: Card) -> Tile:
+    def clocks(tile: Tile) -> float:
+        """Per input feature: a multiprocessor does about 2,048 products and loads about 20 values a clock."""
+        waves = -(-_programs(rows, columns, tile) // card.multiprocessors)
+        return waves * max(tile.rows * tile.columns / 2048, (tile.rows + tile.columns) / 20)
+
+    return min((tile for tile in tiles(dtype) if tile.rows < rows + 64), key=clocks)
+
+
+def _programs(rows: int, columns: int, tile: Tile) -> int:
+    return -(-rows // tile.rows) * -(-columns // tile.columns)
+
+
+def matmul(x: Tensor, layer: Linear, out: Tensor, accumulate: bool, tile: Tile, card: Card) -> None:
+    """With no rows this compiles and loads the kernel, and launches nothing."""
+    stage_bytes = (tile.rows + tile.columns) * tile.depth * x.element_size()
+    rows = x.shape[0]
+    _matmul[(_programs(rows, layer.weight.shape[0], tile),)](
+        x,
+        layer.weight,
+        layer.bias,
+        out,
+        rows,
+        layer.out_features,
+        layer.in_features,
+        x.stride(0),
+        out.stride(0),
+        GATED=layer.gated,
+        ACCUMULATE=accumulate,
+        RAGGED=layer.in_features % tile.depth != 0,
+        ROWS=tile.rows,
+        COLUMNS=tile.columns,
+        DEPTH=tile.depth,
+        num_warps=tile.warps,
+        num_stages=min(tile.stages, card.shared_bytes // stage_bytes),
+        enable_fp_fusion=False,  # Or two tile shapes could round the last steps differently.
+    )

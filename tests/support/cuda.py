@@ -1,0 +1,36 @@
+"""The CUDA back end: on a card where there is one, and otherwise under Triton's interpreter."""
+
+from functools import cache
+
+import numpy as np
+import pytest
+import torch
+
+ON_CARD = torch.cuda.is_available()
+DEVICE = "cuda" if ON_CARD else "cpu"
+# The interpreter cannot multiply bfloat16.
+DTYPES = ["float32", "float16", *(["bfloat16"] if ON_CARD else [])]
+
+
+def cuda_backend(device, dtype):
+    pytest.importorskip("triton")
+    from logitd.engine.backends.cuda.backend import CudaBackend
+
+    if not ON_CARD:
+        _adapt_interpreter()
+    return CudaBackend(device, dtype)
+
+
+@cache
+def _adapt_interpreter():
+    from triton.runtime import interpreter
+
+    def dot(_, a, b, total, *__):
+        """Add 16 products at a time, as tensor cores do. NumPy's float32 order depends on a row's place."""
+        data = total.data
+        for start in range(0, len(b.data), 16):
+            part = slice(start, start + 16)
+            data = (a.data[:, part].astype(np.float64) @ b.data[part].astype(np.float64) + data).astype(np.float32)
+        return interpreter.TensorHandle(data, total.dtype.scalar)
+
+    interpreter.InterpreterBuilder.create_dot = dot
