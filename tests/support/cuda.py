@@ -1,5 +1,6 @@
 """The CUDA back end: on a card where there is one, and otherwise under Triton's interpreter."""
 
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -10,6 +11,12 @@ ON_CARD = torch.cuda.is_available()
 DEVICE = "cuda" if ON_CARD else "cpu"
 # The interpreter cannot multiply bfloat16.
 DTYPES = ["float32", "float16", *(["bfloat16"] if ON_CARD else [])]
+# NumPy warns of the infinities that kernels compute in lanes whose results they then discard.
+INTERPRETER_WARNINGS = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")
+
+
+def interpreted(backend):
+    return hasattr(backend, "card") and backend.card.interpreted
 
 
 def cuda_backend(device, dtype):
@@ -34,3 +41,6 @@ def _adapt_interpreter():
         return interpreter.TensorHandle(data, total.dtype.scalar)
 
     interpreter.InterpreterBuilder.create_dot = dot
+    # Overflow checks cost a quarter of the time, and only a debug build reads their results.
+    builder = interpreter.interpreter_builder
+    builder.options = replace(builder.options, sanitize_overflow=False)

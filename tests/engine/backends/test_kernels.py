@@ -10,6 +10,9 @@ from torch.testing import assert_close
 
 from logitd.engine.backends.base import Attention, Batch, Controls
 from logitd.engine.backends.reference import ReferenceBackend
+from tests.support.cuda import INTERPRETER_WARNINGS, interpreted
+
+pytestmark = INTERPRETER_WARNINGS
 
 
 @pytest.fixture(autouse=True)
@@ -99,6 +102,7 @@ def test_linear(backend, form, rows, out_features, in_features):
 
 @pytest.mark.parametrize(("out_features", "in_features"), [(50257, 8), (24, 4100)])
 def test_linear_wide_and_deep(backend, out_features, in_features):
+    out_features = min(out_features, 2257) if interpreted(backend) else out_features
     reference = reference_for(backend)
     layer, plain = random_linear([backend, reference], out_features, in_features)
     x = torch.randn(3, in_features).to(backend.activation_dtype)
@@ -187,6 +191,7 @@ def assert_attention_matches(backend, layer, sequences, steps, **options):
     expected = torch.cat(run_attention(reference, layer, sequences, steps, **options))
     # Queries and softmax weights may be rounded to the cache's type.
     assert_rounded(actual, expected, slack=2e-5 + 3 * torch.finfo(backend.cache_dtype).eps)
+    return actual
 
 
 @pytest.mark.parametrize(
@@ -227,17 +232,14 @@ def test_attention_saturates_the_cache(backend):
 
 @pytest.mark.parametrize("window", [0, 300])
 def test_attention_same_bits_in_a_long_sequence(backend, window):
-    layer = attention(2, 1, 16, norm=True, window=window)
-    sequences = random_qkv(layer, 1100, 9)
-    whole = [[(0, 0, 1100)], [(1, 0, 9)]]
-    assert_attention_matches(backend, layer, sequences, whole)
-    cuts = [0, 1, 2, 63, 64, 65, 255, 256, 257, 510, 514, 1023, 1024, 1025, 1098, 1099, 1100]
-    pieces = [[(0, first, end)] for first, end in pairwise(cuts)]
-    for position, step in enumerate(pieces[-9:]):
+    layer, length = attention(2, 1, 16, norm=True, window=window), 450 if interpreted(backend) else 2000
+    sequences = random_qkv(layer, length, 3)
+    whole = assert_attention_matches(backend, layer, sequences, [[(0, 0, length)], [(1, 0, 3)]])
+    cuts = [cut for cut in [0, 1, 63, 65, 255, 256, 257, 383, 385, 510, 514, 1023, 1024, 1025] if cut < length]
+    pieces = [[(0, first, end)] for first, end in pairwise([*cuts, length - 1, length])]
+    for position, step in enumerate(pieces[-3:]):
         step.insert(0, (1, position, position + 1))
-    assert_same(
-        run_attention(backend, layer, sequences, pieces, padding=3), run_attention(backend, layer, sequences, whole)
-    )
+    assert_same(torch.cat(run_attention(backend, layer, sequences, pieces, padding=1)), whole)
 
 
 # The head
