@@ -119,7 +119,9 @@ def test_a_two_turn_tool_exchange(smol):
 def test_a_hundred_sampled_replies_validate(server):
     reply = server.openai.chat.completions.parse(model="", messages=QUESTION, response_format=Person, n=100, seed=0)
     assert {choice.finish_reason for choice in reply.choices} == {"stop"}
-    assert len({Person.model_validate_json(choice.message.content).model_dump_json() for choice in reply.choices}) == 100
+    assert (
+        len({Person.model_validate_json(choice.message.content).model_dump_json() for choice in reply.choices}) == 100
+    )
 
 
 def test_a_forced_call_keeps_an_entry_for_every_token(server):
