@@ -29,6 +29,7 @@ def test_chinese_prompt_with_decoding_off_whatever_the_content_type(smol, conten
     assert {entry["decoded_token"] for row in rows for entry in row.values()} == {None}
 
 
+@pytest.mark.filterwarnings("ignore:deprecated")  # The SDK says so of the whole route.
 def test_sdk_completion_and_stream(smol):
     create = partial(smol.openai.completions.create, model="", prompt="你好", temperature=0, max_tokens=5)
     [whole] = create(logprobs=3, extra_body={"prompt_logprobs": 3, "include_logprobs_decode_token": False}).choices

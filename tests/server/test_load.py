@@ -97,8 +97,11 @@ def test_the_body_limit_counts_while_reading(guarded):
     ids=["a text just under the body limit", "k=2000"],
 )
 def test_health_and_streams_keep_moving_beside_a_heavy_request(server, body, status):
-    with server.send(PATH, **ENDLESS, stream=True) as connection, ThreadPoolExecutor(1) as pool:
-        stream = reply_on(connection)
+    with (
+        server.send(PATH, **ENDLESS, stream=True) as connection,
+        reply_on(connection) as stream,
+        ThreadPoolExecutor(1) as pool,
+    ):
         heavy = pool.submit(server.http.post, PATH, json=body)
         rounds = 0
         while not heavy.done():

@@ -90,7 +90,8 @@ def test_other_mistakes(refuses, path, field, value):
     refuses(path, field, value)
 
 
-def test_both_spellings_of_a_huge_count_get_the_same_refusal_before_any_work(server, refuses):
+def test_both_spellings_of_a_huge_count_get_the_same_refusal_before_any_work(server):
+    server.wait_until_idle()
     before = server.metrics()["steps_total"]
     first, second = (server.refusal(COMPLETIONS, prompt=[5] * 4000, prompt_logprobs=count) for count in (-1, V))
     assert first == second and first["param"] == "prompt_logprobs" and "base64" in first["message"]
@@ -107,7 +108,7 @@ def test_model_names(guarded):
     for name in (None, "", "default", "small"):
         assert guarded.complete("a", model=name, max_tokens=0)["model"] == "small"
     with pytest.raises(openai.NotFoundError, match="small") as caught:
-        guarded.openai.completions.create(model="other", prompt="a")
+        guarded.openai.chat.completions.create(model="other", messages=[{"role": "user", "content": "a"}])
     assert (caught.value.param, caught.value.code) == ("model", "model_not_found")
 
 

@@ -118,7 +118,8 @@ def test_scoring_continuations(server):
     for name in ("token_ids", "logprobs", "ranks", "top_token_ids", "top_logprobs", "entropy"):
         assert np.array_equal(packed[name], np.array(first[name], packed[name].dtype))
     assert np.isnan(packed["selected_logprobs"][0, 1])
-    [item] = server.post(SCORE, items=[body], top_logprobs=2, return_entropy=True)["items"]
+    fields = {name: body.pop(name) for name in ("context", "continuations", "logprob_token_ids")}
+    [item] = server.post(SCORE, items=[fields], **body)["items"]
     assert item == {"context_tokens": 2, "results": reply["results"]}
 
 

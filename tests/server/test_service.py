@@ -59,16 +59,16 @@ def test_a_refused_request_is_logged_too(server):
 @pytest.mark.parametrize("level", range(4))
 def test_log_levels_in_json(level, capsys):
     logs = Logs(ServerSettings(log_requests=True, log_requests_level=level, log_requests_format="json"))
-    body = CompletionBody(prompt="start" + " word" * 1000 + " end", temperature=0.5, user="someone")
+    body = CompletionBody(prompt="start" + " international" * 400 + " end", temperature=0.5, user="someone")
     generation = tiny_llm()._frontend.complete(body.prompt, SamplingParams())
     capsys.readouterr()
     logs.record("received", logs.request_fields(CompletionReply(generation, body, body, table=None)))
     record = json.loads(capsys.readouterr().err)
-    assert record["prompt_tokens"] == 1002
+    assert record["prompt_tokens"] == 402
     assert record.get("params") == ({"temperature": 0.5} if level else None)
     assert ("input" in record, record.get("input") == body.prompt) == (level >= 2, level == 3)
     if level == 2:
-        assert re.fullmatch(r"start.{1019} \.\.\.\[2961 characters cut\]\.\.\. .{1020} end", record["input"])
+        assert re.fullmatch(r"start.{1019} \.\.\.\[3561 characters cut\]\.\.\. .{1020} end", record["input"])
 
 
 def test_trace_log_has_each_event_and_no_text(server, log_dir):
