@@ -108,13 +108,18 @@ def parse_body(data: bytes, model: type[AnyBody], query: Mapping[str, str]) -> A
     if not isinstance(fields, dict):
         raise InvalidRequestError("the body must be a JSON object")
     body = model(**{**query, **fields})
+    log_unknown_fields(body)
+    return body
+
+
+def log_unknown_fields(body: BaseModel) -> None:
+    """Each name is logged once in the life of the process."""
     for name in _extra_names(body):
         if len(_unknown_fields) >= _MOST_UNKNOWN_FIELDS:
             break
         if name not in _unknown_fields:
             _unknown_fields.add(name)
             logger.warning("ignoring the unknown request field %r", name)
-    return body
 
 
 def _refuse_constant(name: str) -> NoReturn:

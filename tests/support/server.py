@@ -92,10 +92,11 @@ class Server:
         assert reply.status_code == status, reply.text[:500]
         return reply.json()["error"]
 
-    def send(self, path, **body):
-        """Send a request on a bare socket with a small buffer, and read nothing: a client that is slow, or leaves."""
+    def send(self, path, small_buffer=True, **body):
+        """Send a request on a bare socket, and read nothing: a client that is slow, or leaves."""
         connection = socket.socket()
-        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 65536)
+        if small_buffer:
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 65536)
         connection.settimeout(60)
         connection.connect(("127.0.0.1", self.port))
         data = json.dumps(body)
