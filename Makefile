@@ -25,4 +25,7 @@ $(VENV)/.serve: pyproject.toml
 
 $(VENV)/.test: $(VENV)/.serve
 	$(VENV)/bin/pip install --quiet --editable '.[test,ray]'
+ifeq ($(shell uname),Linux)
+	$(VENV)/bin/pip install --quiet --no-deps --upgrade --target $(VENV)/triton-oldest triton==3.6.0
+endif
 	touch $@

@@ -17,7 +17,7 @@ from typing import Literal
 import torch
 
 from logitd.engine.config import EngineConfig
-from logitd.engine.models.checkpoint import locate
+from logitd.engine.models.checkpoint import locate, sample_of_files
 from logitd.engine.models.loading import stage_update
 from logitd.engine.plan import Plan
 from logitd.engine.scheduler import Scheduler
@@ -154,7 +154,7 @@ class Engine:
         self._model, self._runner, capacity = start(self.config, self.folder, self._backend_factory)
         self._scheduler = Scheduler(capacity, prefix_caching=self.config.enable_prefix_caching)
         self.vocab_size, self.max_model_len = capacity.vocab_size, capacity.max_model_len
-        self.fingerprint = self._fingerprint("")
+        self.fingerprint = self._fingerprint(sample_of_files(self.folder))
         self._publish()
 
     def _turn(self) -> None:
@@ -245,5 +245,5 @@ class Engine:
         backend, release = self._runner.backend, "source"
         with suppress(PackageNotFoundError):
             release = version("logitd")
-        parts = (release, self.config.model, self.folder.name, weights, backend.device.type, backend.dtype)
+        parts = (release, self.config.load_format, weights, backend.device.type, backend.dtype)
         return "fp_" + blake2b(repr((*parts, backend.activation_dtype)).encode(), digest_size=6).hexdigest()

@@ -26,6 +26,8 @@ class Head:
         self._backend = backend
         self._model = model
         self._logits = backend.empty(self.chunk_rows, model.vocab_size)
+        flags = np.unpackbits(np.arange(256, dtype=np.uint8), bitorder="little")
+        self._flags_of_byte = backend.upload(flags.view(np.int64))  # Eight booleans each.
 
     def launch(self, jobs: list[HeadJob], hidden_cache: Tensor) -> list[Collector]:
         collectors: list[Collector] = []
@@ -97,8 +99,10 @@ class Head:
         apply(repetitions, lambda logit, penalty: torch.where(logit > 0, logit / penalty, logit * penalty))
         apply(penalties, torch.add)
         if any(banned is not None for banned in bans):
-            nothing = np.zeros(logits.shape[1], bool)
-            logits.masked_fill_(upload(np.stack([nothing if ban is None else ban for ban in bans])), -torch.inf)
+            nothing = np.zeros(-(-logits.shape[1] // 8), np.uint8)
+            packed = upload(np.concatenate([nothing if ban is None else ban for ban in bans]))
+            flags = self._flags_of_byte.index_select(0, packed.int()).view(torch.bool).view(len(logits), -1)
+            logits.masked_fill_(flags[:, : logits.shape[1]], -torch.inf)
 
 
 def _chunks(jobs: list[HeadJob], limit: int) -> Iterator[list[tuple[HeadJob, slice]]]:

@@ -19,7 +19,7 @@ class Edit(NamedTuple):
 class Shape(NamedTuple):
     """One row's edits. The sparse ones apply in this order, which is vLLM's; temperature and truncation follow."""
 
-    banned: NDArray[np.bool_] | None  # [V]
+    banned: NDArray[np.uint8] | None  # One bit per id, lowest first.
     bias: Edit  # Added.
     repetition: Edit  # Divides a positive logit, and multiplies a negative one.
     penalty: Edit  # Added: frequency and presence.
@@ -68,7 +68,10 @@ class Shaper:
         if self._counts:
             counts = np.fromiter(self._counts.values(), np.float64, len(self._counts))
             penalty = _edit(self._counts, -sampling.frequency_penalty * counts - sampling.presence_penalty)
-        return Shape(self._banned(generated), self._bias, repetition, penalty)
+        banned = self._banned(generated)
+        return Shape(
+            None if banned is None else np.packbits(banned, bitorder="little"), self._bias, repetition, penalty
+        )
 
     def _banned(self, generated: int) -> NDArray[np.bool_] | None:
         task, sampling = self._task, self._task.sampling

@@ -2,10 +2,11 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from typing import Any
 
 from torch import Tensor
 
-from logitd.engine.backends.base import Attention, Batch
+from logitd.engine.backends.base import Attention, Backend, Batch
 
 
 class Model(ABC):
@@ -16,6 +17,10 @@ class Model(ABC):
     hidden: Tensor  # [max rows, hidden_size] `forward` leaves the final hidden states here.
     capturable: bool  # `forward` issues only the back end's operations, on static buffers.
     shapes: dict[str, tuple[int, ...]]  # The weights that `load` reads.
+
+    @abstractmethod
+    def __init__(self, config: Any, backend: Backend, *, max_model_len: int, max_rows: int) -> None:
+        """Allocate the weights of a transformers config, to be filled by `load`."""
 
     @abstractmethod
     def forward(self, batch: Batch, caches: list[Tensor]) -> None: ...

@@ -3,6 +3,7 @@
 import json
 import zlib
 from collections.abc import Collection, Iterator, Mapping
+from hashlib import blake2b
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,17 @@ def locate(model: str, revision: str | None, *, weights: bool) -> Path:
             f"{model!r} is not a folder, and could not be fetched from the hub ({type(error).__name__}). "
             "Check the name, the network and, for a gated model, HF_TOKEN."
         ) from error
+
+
+def sample_of_files(folder: Path) -> str:
+    """A digest that tells checkpoints apart wherever they lie, from pieces of each file since the whole is slow."""
+    digest = blake2b((folder / "config.json").read_bytes(), digest_size=16)
+    for path in sorted(folder.glob("*.safetensors")):
+        with path.open("rb", buffering=0) as file:
+            for piece in range(512):
+                file.seek(path.stat().st_size * piece // 512)
+                digest.update(file.read(256))
+    return digest.hexdigest()
 
 
 class Safetensors(Mapping[str, Tensor]):
@@ -73,11 +85,22 @@ class Subset(Mapping[str, Tensor]):
     def __getitem__(self, name: str) -> Tensor:
         return self._weights[name]
 
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
     def __iter__(self) -> Iterator[str]:
         return iter(self._names)
 
     def __len__(self) -> int:
         return len(self._names)
+
+
+def without_tied_head(
+    weights: Mapping[str, Tensor], needed: Collection[str], head: str, embedding: str
+) -> Mapping[str, Tensor]:
+    """A tied model's checkpoint may hold the embedding a second time, as the head."""
+    spare = head not in needed and head in weights and embedding in weights
+    return Subset(weights, {head}) if spare and torch.equal(weights[head], weights[embedding]) else weights
 
 
 class Checked(Subset):

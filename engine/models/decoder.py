@@ -9,15 +9,8 @@ from torch import Tensor
 
 from logitd.engine.backends.base import Attention, Backend, Batch, Linear
 from logitd.engine.models.base import Model
-from logitd.engine.models.checkpoint import Subset
+from logitd.engine.models.checkpoint import Subset, without_tied_head
 from logitd.engine.models.rotary import rotary_table
-
-NATIVE_TYPES = ("llama", "mistral", "qwen2", "qwen3", "ernie4_5")
-EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
-
-
-def is_native(config: Any) -> bool:
-    return config.model_type in NATIVE_TYPES and config.hidden_act in ("silu", "swish")
 
 
 @dataclass(frozen=True)
@@ -79,10 +72,8 @@ class Decoder(Model):
         self._backend.linear(hidden, self._head, logits)
 
     def adapt(self, weights: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
-        spare = {name for name in weights if name.endswith("rotary_emb.inv_freq")}
-        if HEAD not in self.shapes and HEAD in weights and EMBEDDING in weights:
-            spare |= {HEAD} if torch.equal(weights[HEAD], weights[EMBEDDING]) else set()
-        return Subset(weights, spare)
+        weights = Subset(weights, {name for name in weights if name.endswith("rotary_emb.inv_freq")})
+        return without_tied_head(weights, self.shapes, "lm_head.weight", "model.embed_tokens.weight")
 
     def load(self, weights: Mapping[str, Tensor]) -> None:
         def stack(names: list[str], kind: str) -> Tensor:
@@ -98,7 +89,7 @@ class Decoder(Model):
     def _in_rotary_order(self, name: str, tensor: Tensor) -> Tensor:
         """ERNIE rotates neighbouring pairs. Reordering queries and keys alike leaves their products unchanged."""
         if self._config.model_type == "ernie4_5" and name.endswith(("q_proj", "k_proj")):
-            return tensor.unflatten(0, (-1, self._head_dim // 2, 2)).transpose(1, 2).flatten(0, 2)
+            return torch.unflatten(tensor, 0, (-1, self._head_dim // 2, 2)).transpose(1, 2).flatten(0, 2)
         return tensor
 
     def _layer(self, index: int, rotary: Tensor) -> Layer:

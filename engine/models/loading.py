@@ -11,9 +11,9 @@ from transformers import AutoConfig
 
 from logitd.engine.backends.base import Backend
 from logitd.engine.config import EngineConfig
+from logitd.engine.models.architectures import model_class
 from logitd.engine.models.base import Model
 from logitd.engine.models.checkpoint import Checked, CheckpointError, RandomWeights, Safetensors
-from logitd.engine.models.decoder import Decoder, is_native
 from logitd.engine.models.rotary import context_limit
 from logitd.errors import InvalidRequestError, StartupError
 
@@ -28,10 +28,10 @@ def read_config(folder: Path, name: str) -> Any:
         raise StartupError(
             f"The config.json of {name} cannot be read, and remote code is never run: {reason}"
         ) from error
-    if getattr(config, "quantization_config", None):
-        raise StartupError(f"{name} is quantised, which logitd cannot read. Use its 16-bit or float32 checkpoint.")
-    if config.is_encoder_decoder:
-        raise StartupError(f"{name} is an encoder-decoder model. Use a decoder-only language model.")
+    if config.model_type == "gemma3":  # Served for its text.
+        config.text_config.dtype = config.dtype
+        config.text_config.quantization_config = getattr(config, "quantization_config", None)
+        return config.text_config
     return config
 
 
@@ -41,17 +41,18 @@ def weight_dtype(settings: EngineConfig, config: Any) -> torch.dtype:
 
 
 def load_model(settings: EngineConfig, config: Any, folder: Path, backend: Backend, max_rows: int) -> Model:
-    if not is_native(config):
-        raise StartupError(f"{settings.model} is a {config.model_type} model, which logitd cannot serve.")
+    kind = model_class(config, settings.model)
     limit = context_limit(config)
     if (settings.max_model_len or 0) > limit:
         raise StartupError(f"--max-model-len is beyond the {limit} positions that this model can serve. Lower it.")
-    model = Decoder(config, backend, max_model_len=settings.max_model_len or limit, max_rows=max_rows)
+    model = kind(config, backend, max_model_len=settings.max_model_len or limit, max_rows=max_rows)
     try:
-        dummy = settings.load_format == "dummy"
-        weights = RandomWeights(model.shapes, backend.device, backend.dtype) if dummy else Safetensors(folder)
+        if settings.load_format == "dummy":
+            weights: Mapping[str, Tensor] = RandomWeights(model.shapes, backend.device, backend.dtype)
+        else:
+            weights = model.adapt(Safetensors(folder))
         with tqdm(desc="Loading weights", total=len(model.shapes), unit=" tensors", delay=1) as progress:
-            model.load(Checked(model.adapt(weights), model.shapes, progress))
+            model.load(Checked(weights, model.shapes, progress))
     except CheckpointError as error:
         raise StartupError(f"{settings.model} cannot be loaded: {error}.") from error
     return model

@@ -44,8 +44,9 @@ def _build(model_type, seed, config):
         for parameter in model.parameters():
             parameter.add_(torch.randn_like(parameter) * 0.12)
     model.save_pretrained(folder)
-    for name in ("tokenizer.json", "tokenizer_config.json"):
-        shutil.copyfile(locate_smol() / name, folder / name)
+    if model.config.vocab_size >= TINY["vocab_size"]:  # Smaller ones take only ids, and need no network.
+        for name in ("tokenizer.json", "tokenizer_config.json"):
+            shutil.copyfile(locate_smol() / name, folder / name)
     return folder
 
 

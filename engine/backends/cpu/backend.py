@@ -163,4 +163,4 @@ def _in_panels(layer: Linear, matrix: Tensor) -> Tensor:
     columns = PANEL // len(halves)
     if short := -layer.out_features % columns:
         halves = pad(halves, (0, 0, 0, short))
-    return halves.unflatten(1, (-1, columns)).transpose(0, 1).flatten(1, 2)
+    return torch.unflatten(halves, 1, (-1, columns)).transpose(0, 1).flatten(1, 2)

@@ -17,6 +17,7 @@ from logitd.engine.backends.cpu.vectors import (
     maximum,
     retype,
     shared,
+    single,
     splat,
     store,
     total,
@@ -97,14 +98,14 @@ def sample(
     if temperature == 0:
         return
     _weigh(row, weights, padded, peak, min(1.0 / temperature, 1e38))
-    cutoff = np.float32(peak + temperature * math.log(min_ps[task]) if min_ps[task] > 0 else -np.inf)
+    cutoff = single(peak + temperature * math.log(min_ps[task]) if min_ps[task] > 0 else -np.inf)
     if 0 < top_ks[task] < width:
-        cutoff = max(cutoff, row[id_of(best(row, width, padded, np.int64(top_ks[task]), work)[top_ks[task] - 1])])
+        cutoff = max(cutoff, row[id_of(best(row, width, padded, int(top_ks[task]), work)[top_ks[task] - 1])])
     masses = retype(work, np.float64)  # Per STRIDE ids.
     mass = _mass(row, weights, padded, cutoff, masses)
     if top_ps[task] < 1:
         # All the tokens below this floor together weigh less than what top_p leaves out.
-        floor = np.float32(peak + temperature * math.log((1.0 - top_ps[task]) * mass / width / 2))
+        floor = single(peak + temperature * math.log((1.0 - top_ps[task]) * mass / width / 2))
         cutoff = _nucleus(row, weights, width, padded, max(cutoff, floor), peak, top_ps[task] * mass, work)
         mass = _mass(row, weights, padded, cutoff, masses)
     cutoffs[task] = cutoff
@@ -128,9 +129,9 @@ def _nucleus(
     row: Pointer, weights: Pointer, width: int, padded: int, low: float, peak: float, goal: float, work: Pointer
 ) -> float:
     """The largest logit, from `low` up, at and above which the weights reach `goal`."""
-    high, above = np.float32(np.inf), 0.0
+    high, above = single(np.inf), 0.0
     for _ in range(_BISECTIONS):
-        middle = np.float32(0.5 * low + 0.5 * min(high, peak))
+        middle = single(0.5 * low + 0.5 * min(high, peak))
         mass = _mass(row, weights, padded, middle, retype(work, np.float64))
         if mass >= goal:
             low = middle

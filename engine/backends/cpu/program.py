@@ -45,7 +45,8 @@ class Operation(NamedTuple):
 
 def operation(kernel: Callable[..., None], tasks: int, scratch: int, *arguments: Any) -> Operation:
     """Arguments are contiguous tensors, floats and integers. The kernel is specialised on their types."""
-    kinds, reals, integers = [], [0.0] * _FLOATS, []
+    kinds: list[object] = []
+    reals, integers = [0.0] * _FLOATS, []
     for argument in arguments:
         if isinstance(argument, torch.Tensor):
             assert argument.is_contiguous()
@@ -129,7 +130,7 @@ def _invoke(builder: Any, row: Any, task: Any, scratch: Any) -> None:
     builder.call(builder.inttoptr(fields[0], kind.as_pointer()), arguments)
 
 
-@numba.njit(nogil=True, cache=True, error_model="numpy")  # type: ignore[untyped-decorator]
+@numba.njit(nogil=True, cache=True, error_model="numpy")
 def _work(table: NDArray[np.int64], counters: NDArray[np.int64], scratch: NDArray[np.float32], worker: int) -> None:
     """Take tasks from this worker's own run of them, then from the others'.
 
@@ -155,7 +156,7 @@ def _work(table: NDArray[np.int64], counters: NDArray[np.int64], scratch: NDArra
             _relax(spins > _SPINS_BEFORE_YIELD)
 
 
-@numba.njit(nogil=True, cache=True, parallel=True)  # type: ignore[untyped-decorator]
+@numba.njit(nogil=True, cache=True, parallel=True)
 def _work_together(table: NDArray[np.int64], counters: NDArray[np.int64], scratch: NDArray[np.float32]) -> None:
     for worker in numba.prange(counters.shape[1] - 1):
         _work(table, counters, scratch, np.int64(worker))

@@ -23,6 +23,7 @@ from logitd.engine.backends.cpu.vectors import (
     primitive,
     retype,
     shared,
+    single,
     splat,
     store,
     total,
@@ -91,7 +92,7 @@ def _floor_of_best(row: Pointer, padded: int, k: int, peaks: Pointer) -> float:
     for start in range(0, padded, groups):
         for index in range(0, min(groups, padded - start), LANES):
             store(peaks + index, maximum(load(row + (start + index)), load(peaks + index)))
-    low, high = _in_order(_bits(np.float32(-np.inf))), _in_order(_bits(np.float32(np.inf)))
+    low, high = _in_order(_bits(single(-np.inf))), _in_order(_bits(single(np.inf)))
     while high - low > 256:  # The last few bits would spare hardly any entries.
         middle = (low + high) >> 1
         if count_above(peaks, groups, _from_bits(_in_order(middle)), True) >= k:
@@ -114,7 +115,7 @@ def between(
         while found:
             index = start + _lowest_bit(found)
             found &= found - 1
-            value = row[index] + np.float32(0)  # -0.0 ties with 0.0.
+            value = row[index] + single(0)  # -0.0 ties with 0.0.
             ties += value == low
             if index < width and (value != low or ties <= most_ties):
                 entries[count] = ~_in_order(_bits(value)) << 32 | index

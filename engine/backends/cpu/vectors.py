@@ -23,6 +23,7 @@ IS_X86 = cpu_target.target_context.codegen().magic_tuple()[0].startswith("x86")
 # Annotations for kernel code, which only numba can check.
 Vector = Any
 Pointer = Any
+single: Any = types.float32  # Rounds a number to float32.
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # numba has no 16-bit floats, so pointers to them are told apart by these integer types.
@@ -166,12 +167,12 @@ def retype(builder: Any, pointer: Any, element: Any) -> Any:
     return builder.bitcast(pointer[0], target.as_pointer())
 
 
-@type_callable(operator.add)  # type: ignore[untyped-decorator]
+@type_callable(operator.add)
 def _type_pointer_plus_count(context: Any) -> Any:
     return lambda a, b: a if isinstance(a, types.CPointer) and isinstance(b, types.Integer) else None
 
 
-@lower_builtin(operator.add, types.CPointer, types.Integer)  # type: ignore[untyped-decorator]
+@lower_builtin(operator.add, types.CPointer, types.Integer)
 def _pointer_plus_count(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     return builder.gep(args[0], [args[1]])
 
@@ -230,7 +231,7 @@ def largest(builder: Any, vector: Any) -> Any:
 
 
 def _define_operator(operation: Any, result: VectorType, emit: Callable[[Any, Any, Any], Any]) -> None:
-    @type_callable(operation)  # type: ignore[untyped-decorator]
+    @type_callable(operation)
     def typing(context: Any) -> Any:
         return lambda a, b: result if floats in (a, b) else None
 
@@ -241,7 +242,8 @@ def _define_operator(operation: Any, result: VectorType, emit: Callable[[Any, An
         lower_builtin(operation, *kinds)(lower)
 
 
-for _name, _operation in dict(fadd=operator.add, fsub=operator.sub, fmul=operator.mul, fdiv=operator.truediv).items():
+_ARITHMETIC = {"fadd": operator.add, "fsub": operator.sub, "fmul": operator.mul, "fdiv": operator.truediv}
+for _name, _operation in _ARITHMETIC.items():
     _define_operator(_operation, floats, getattr(ir.IRBuilder, _name))
 for _sign, _operation in {"<": operator.lt, ">": operator.gt, ">=": operator.ge, "==": operator.eq}.items():
     _define_operator(_operation, flags, lambda builder, a, b, sign=_sign: builder.fcmp_ordered(sign, a, b))  # type: ignore[misc]

@@ -1,0 +1,149 @@
+"""Whatever else the engine is doing, a task's results equal its solo, cold results bit for bit."""
+
+import random
+from functools import cache
+
+import numpy as np
+import pytest
+
+from logitd.engine.backends.cpu.backend import CpuBackend
+from logitd.engine.scores import ScoreSpec
+from logitd.engine.startup import tuned_backend
+from logitd.engine.task import Sampling
+from tests.support.engine import Driver
+from tests.support.models import tiny_model
+
+V = 300
+SPECS = [
+    None,
+    ScoreSpec(),
+    ScoreSpec(k=3),
+    ScoreSpec(k=20),
+    ScoreSpec(k=50),
+    ScoreSpec(k=V, id_order=True),
+    ScoreSpec(k=2, entropy=True, temperature=0.7),
+]
+SAMPLINGS = [
+    Sampling(temperature=0),
+    Sampling(temperature=0),
+    Sampling(),
+    Sampling(temperature=1.3, top_p=0.8, top_k=40),
+    Sampling(repetition_penalty=1.3, frequency_penalty=0.5),
+    Sampling(min_tokens=3, logit_bias={5: 4.0}),
+]
+
+
+class LikeAGpu(CpuBackend):
+    """The CPU kernels, driven as a card is: steps overlap, rows are padded, and results arrive only at a fence."""
+
+    overlap = slow_capture = True
+    head_chunk_bytes = 7 * 4 * V
+
+    def __init__(self, device, dtype):
+        super().__init__(device, dtype)
+        self._downloads = []
+
+    def bucket(self, rows):
+        return next((bucket for bucket in (4, 16, 24) if rows <= bucket), None)
+
+    def download(self, tensor):
+        self._downloads.append((host := np.full_like(tensor.numpy(), -7), tensor))
+        return host
+
+    def fence(self):
+        downloads, self._downloads = self._downloads, []
+        return lambda: [np.copyto(host, tensor.numpy()) for host, tensor in downloads]
+
+
+def model():
+    return tiny_model("mistral", vocab_size=V, sliding_window=70)
+
+
+@cache
+def solo_driver(dtype, device):
+    return Driver(model(), dtype=dtype, device=device, enable_prefix_caching=False, kv_cache_tokens=1000)
+
+
+def random_requests(rng, count):
+    stems = [[rng.randrange(V) for _ in range(rng.choice([1, 5, 40, 100]))] for _ in range(3)]
+    for _ in range(count):
+        stem = rng.choice(stems)
+        prompt = stem[: rng.choice([len(stem), rng.randint(1, len(stem))])]
+        prompt = prompt + [rng.randrange(3) for _ in range(rng.choice([0, 0, 1, 3, 20]))]
+        yield {
+            "prompt": prompt,
+            "prompt_scores": rng.choice(SPECS),
+            "score_from": rng.choice([0, 0, rng.randrange(len(prompt))]),
+            "max_tokens": rng.choice([0, 1, 1, 2, 9, 30]),
+            "sampling": rng.choice(SAMPLINGS),
+            "scores": rng.choice([*SPECS, ScoreSpec(k=4, processed=True)]),
+            "seed": rng.randrange(2),
+            "stop_ids": frozenset(rng.sample(range(V), 12)),
+            "cache_salt": rng.choice(["", "", "", "other"]),
+        }
+
+
+def assert_all_slots_accounted_for(driver):
+    stats = driver.engine.stats()
+    assert (stats.running, stats.waiting, stats.held_slots) == (0, 0, 0)
+    driver.engine.reset_prefix_cache()
+    tree = driver.engine._scheduler.tree
+    assert driver.engine.stats().cached_slots == 0
+    assert sorted(tree._free_stack[: tree.free]) == list(range(1, stats.cache_slots + 1))
+    assert not tree._children
+
+
+@pytest.mark.parametrize("like_a_gpu", [False, True])
+@pytest.mark.parametrize("seed", range(16))
+def test_any_mix_equals_solo(seed, like_a_gpu):
+    rng = random.Random(seed)
+    settings = {
+        "dtype": rng.choice(["bfloat16", "float32"]),
+        "device": "cpu" if like_a_gpu else "auto",
+        "max_num_batched_tokens": rng.choice([3, 16, 50, 512]),
+        "max_num_seqs": rng.choice([2, 7, 64]),
+        "kv_cache_tokens": rng.choice([150, 200, 5000]),
+        "enable_prefix_caching": rng.random() < 0.8,
+    }
+    requests = list(random_requests(rng, 40))
+    with Driver(model(), LikeAGpu if like_a_gpu else tuned_backend, **settings) as driver:
+        outcomes, aborted = [], set()
+        while len(outcomes) < len(requests):
+            outcomes += driver.submit(*requests[len(outcomes) :][: rng.choice([1, 3, 12])])
+            for _ in range(rng.randrange(6)):
+                if not all(outcome.finish_reason for outcome in outcomes):
+                    driver.read_step()
+            if rng.random() < 0.4:
+                aborted.add(victim := rng.choice(outcomes[-8:]).task)
+                driver.engine.abort([victim])
+        driver.wait(outcomes)
+        assert_all_slots_accounted_for(driver)
+    for request, outcome in zip(requests, outcomes, strict=True):
+        solo = solo_driver(settings["dtype"], settings["device"]).run(**request)
+        if outcome.finish_reason == "abort":
+            assert outcome.task in aborted
+            assert solo.records.startswith(outcome.records)
+            assert solo.tokens[: len(outcome.tokens)] == outcome.tokens
+        else:
+            assert outcome.finish_reason in ("stop", "length")
+            assert outcome.bits == solo.bits
+
+
+@pytest.mark.parametrize("factory", [tuned_backend, LikeAGpu])
+def test_preempted_twins_equal_solo(factory):
+    """Equal samples fill the cache with equal tokens, which merge when their sequences leave."""
+    request = {"prompt": [7] * 10, "max_tokens": 60, "seed": 1, "scores": ScoreSpec(k=2)}
+    with Driver(model(), factory, device="cpu", kv_cache_tokens=100) as driver:
+        outcomes = driver.run_all(*({**request, "sample_index": index % 3} for index in range(9)))
+        assert driver.engine.stats().preemptions > 0
+        assert_all_slots_accounted_for(driver)
+    solos = [solo_driver("float32", "cpu").run(**request, sample_index=index).bits for index in range(3)]
+    assert [outcome.bits for outcome in outcomes] == solos * 3
+    assert solos[0] != solos[1] != solos[2]
+
+
+def test_a_sample_scored_afterwards_has_the_same_bits():
+    solo, spec = solo_driver("bfloat16", "auto"), ScoreSpec(k=5)
+    sample = solo.run(prompt=[1, 2, 3], max_tokens=150, scores=spec)
+    scored = solo.run(prompt=[1, 2, 3, *sample.tokens, *[9] * 300], prompt_scores=spec, score_from=3)
+    assert scored.task.prompt_rows[:150].tobytes() == sample.records
