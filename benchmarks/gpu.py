@@ -1,0 +1,153 @@
+"""Run the CUDA tests, then time logitd on this card. It needs no network: the weights are random.
+
+    python -m benchmarks.gpu                    every row, in the order below
+    python -m benchmarks.gpu 'test-*' single    some rows
+    python -m benchmarks.gpu --tiny             the same code on the CPU, with a toy model
+
+Each result is printed, and added to --output, as soon as it is known.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import time
+import traceback
+from contextlib import closing
+from fnmatch import fnmatch
+from functools import cached_property, partial
+from pathlib import Path
+
+import torch
+
+from benchmarks.gpu_clients import Servers, rival_rate
+from benchmarks.gpu_probes import measure_ceilings, median_step_seconds, time_matmuls
+from benchmarks.gpu_workloads import LLAMA_8B, QWEN_06B, STREAMING, WEIGHTLESS, WORKLOADS
+
+ROOT = Path(__file__).parents[1]
+TEST_SECONDS = 90
+# Rates are in tokens/s on one H100. The host's rows hold on any CPU.
+TARGETS = {"single": 165, "batch": 17_000, "score": 36_000, "mixed": 20_000}
+TESTS = {
+    **{
+        f"test-{name}-{dtype}": ("test_kernels.py", f"cuda-{dtype} and {selection}")
+        for dtype in ("bfloat16", "float16", "float32")
+        for name, selection in (
+            ("matmul", "linear and not gated"),
+            ("gated", "linear and gated"),
+            ("kernels", "not linear"),
+        )
+    },
+    "test-engine": ("cuda/test_backend.py", "test"),
+    "test-compile": ("cuda/test_compilation.py", "installed"),
+}
+
+
+class Run:
+    """Each method is a kind of row, and returns its figures by name."""
+
+    def __init__(self, tiny):
+        self.tiny = tiny
+        self.device = "cpu" if tiny else "cuda"
+        self.servers = Servers()
+        self.rates = {}
+
+    @cached_property
+    def ceilings(self):
+        return measure_ceilings(self.device, size=128 if self.tiny else 8192)
+
+    def card(self):
+        bytes_per_second, flops = self.ceilings
+        name = "cpu" if self.tiny else torch.cuda.get_device_name()
+        return {"device": name, "torch": torch.__version__, "GB/s": bytes_per_second / 1e9, "TFLOP/s": flops / 1e12}
+
+    def test(self, file, selection):
+        command = [sys.executable, "-m", "pytest", "-q", "--tb=short", f"tests/engine/backends/{file}", "-k", selection]
+        command += ["--collect-only"] * self.tiny
+        result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=TEST_SECONDS)
+        if result.returncode:
+            raise RuntimeError(result.stdout[-6000:] + result.stderr[-2000:])
+        return {"pytest": result.stdout.splitlines()[-1]}
+
+    def serve(self, name):
+        workload = self._sized(WORKLOADS[name])
+        least_seconds = workload.least_seconds(*self.ceilings)
+        rate = self.rates[name] = self.servers.rate(workload, self.device)
+        ceiling = workload.tokens / least_seconds
+        figures = {"tokens/s": rate, "ceiling": ceiling, "% of ceiling": 100 * rate / ceiling}
+        if name in TARGETS:
+            return figures | {"target": TARGETS[name]}
+        plain = self.rates.get("mixed") or self.serve("mixed")["tokens/s"]
+        return figures | {"% cost": 100 * (1 - rate / plain), "target % cost": 5}
+
+    def matmul(self, model):
+        self.servers.close()
+        row_counts = (1, 16) if self.tiny else (1, 16, 64, 256, 1024, 8192)
+        costs = time_matmuls(WEIGHTLESS if self.tiny else model, row_counts, self.device)
+        return {f"% cost at {rows} rows": 100 * cost for rows, cost in costs.items()} | {"target % cost": 10}
+
+    def rival(self, name):
+        self.servers.close()
+        rate = rival_rate(self._sized(WORKLOADS[name]), self.device)
+        return {"tokens/s": rate} | (
+            {"logitd's lead": self.rates[name] / rate, "target": 2} if name in self.rates else {}
+        )
+
+    def host_step(self):
+        return {"ms": 1000 * median_step_seconds(self._sized(STREAMING)), "target": 2}
+
+    def host_stream(self):
+        return {"tokens/s": self.servers.rate(self._sized(STREAMING), "cpu"), "target": 20_000}
+
+    def _sized(self, workload):
+        return workload.shrunk() if self.tiny else workload
+
+
+ROWS = {
+    **{name: partial(Run.test, file=file, selection=selection) for name, (file, selection) in TESTS.items()},
+    "card": Run.card,
+    **{name: partial(Run.serve, name=name) for name in WORKLOADS},
+    "host-stream": Run.host_stream,
+    "host-step": Run.host_step,
+    "matmul-llama": partial(Run.matmul, model=LLAMA_8B),
+    "matmul-qwen": partial(Run.matmul, model=QWEN_06B),
+    **{f"transformers-{name}": partial(Run.rival, name=name) for name in TARGETS},
+}
+
+
+def describe(value):
+    return f"{value:,.{0 if abs(value) >= 100 else 2}f}" if isinstance(value, float) else str(value)
+
+
+def main(arguments=None):
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("rows", nargs="*", default=["*"], help=", ".join(ROWS))
+    parser.add_argument("--tiny", action="store_true", help="check the command itself; its figures mean nothing")
+    parser.add_argument("--output", type=Path, default=Path("gpu-results.jsonl"))
+    options = parser.parse_args(arguments)
+    for pattern in options.rows:
+        if not any(fnmatch(name, pattern) for name in ROWS):
+            parser.error(f"no row is called {pattern}")
+    names = [name for name in ROWS if any(fnmatch(name, pattern) for pattern in options.rows)]
+    if not (options.tiny or torch.cuda.is_available() or all(name.startswith("host-") for name in names)):
+        parser.error("torch finds no GPU. Without one, use --tiny or the rows host-step and host-stream")
+
+    run, failed = Run(options.tiny), False
+    with closing(run.servers), options.output.open("a") as output:
+        for name in names:
+            began = time.monotonic()
+            try:
+                figures = ROWS[name](run)
+            except Exception as error:
+                traceback.print_exc()
+                figures, failed = {"failed": type(error).__name__}, True
+            figures["seconds"] = time.monotonic() - began
+            print(json.dumps({"row": name, **figures}), file=output, flush=True)
+            print(f"{name:22}", ", ".join(f"{key}: {describe(value)}" for key, value in figures.items()), flush=True)
+    return int(failed)
+
+
+if __name__ == "__main__":
+    os.environ["HF_HUB_OFFLINE"] = "1"  # Or transformers would look for attention kernels on the hub.
+    sys.exit(main())

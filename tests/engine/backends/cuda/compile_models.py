@@ -1,0 +1,83 @@
+"""Compiles the benchmark models' kernels for cards that need not be present, and prints one JSON line for each.
+
+It is a program of its own because a process either interprets Triton or compiles it.
+"""
+
+import json
+import re
+from types import SimpleNamespace
+
+import torch
+import triton
+from transformers import AutoConfig
+from triton.backends.compiler import GPUTarget
+from triton.runtime import JITFunction
+
+from benchmarks.gpu_workloads import LLAMA_8B, QWEN_06B
+from logitd.engine.backends.base import Batch, Controls
+from logitd.engine.backends.cuda.backend import CudaBackend
+from logitd.engine.backends.cuda.card import Card
+from logitd.engine.models.decoder import Decoder
+
+CARDS = {80: Card(108, 163 << 10, 80 << 30), 90: Card(132, 227 << 10, 80 << 30)}
+
+
+def step(backend, model, rows, tiles, slots, k):
+    """The ids are views at odd offsets, as the runner's are."""
+    columns = backend.empty(6, rows, dtype=torch.int32)
+    table = backend.empty(4, model.max_model_len, dtype=torch.int32)
+    caches = [backend.new_cache(slots, layer.kv_heads, layer.head_dim) for layer in model.attention]
+    model.forward(Batch(*columns[:4], *columns[4:, :tiles], table), caches)
+    logits = backend.empty(rows, model.vocab_size)
+    model.project(model.hidden[:rows], logits)
+    settings = backend.empty(3, rows)
+    uniform = backend.empty(rows, dtype=torch.float64)
+    backend.sample(logits, Controls(settings[0], settings[1], columns[1], settings[2], uniform))
+    backend.summarize(logits, columns[3], k)
+
+
+def compile_for(architecture):
+    kernels, launch = {}, JITFunction.run
+
+    def compile_only(self, *arguments, warmup, **options):
+        kernel = launch(self, *arguments, warmup=True, **options)
+        kernels[kernel.hash] = kernel
+
+    JITFunction.run = compile_only
+    triton.runtime.driver.set_active(
+        SimpleNamespace(
+            get_current_device=lambda: architecture,
+            get_current_stream=lambda _: 0,
+            get_current_target=lambda: GPUTarget("cuda", architecture, 32),
+        )
+    )
+    late = set()
+    for config in (LLAMA_8B, QWEN_06B):
+        backend = CudaBackend(torch.device("meta"), torch.bfloat16)
+        backend.card = CARDS[architecture]
+        config = AutoConfig.for_model(**config | {"num_hidden_layers": 1})
+        model = Decoder(config, backend, max_model_len=4096, max_rows=8192)
+        step(backend, model, rows=8192, tiles=512, slots=1, k=0)
+        at_start = set(kernels)
+        for rows in (1, 2, 16, 63, 65, 129, 256, 1000, 4097):
+            step(backend, model, rows, tiles=-(-rows // 2), slots=400_000 + rows, k=min(rows, 20))
+        late |= set(kernels) - at_start
+    JITFunction.run = launch
+
+    for key, kernel in kernels.items():
+        ptx = kernel.asm["ptx"]
+        record = {
+            "triton": triton.__version__,
+            "architecture": architecture,
+            "name": kernel.name,
+            "late": key in late,
+            "spare_shared_bytes": CARDS[architecture].shared_bytes - kernel.metadata.shared,
+            "products": sorted(set(re.findall(r"(wgmma|mma)\.(?:mma_async\.)?sync\.aligned\.m\d+n\d+(k\d+)", ptx))),
+            "prefetches": "cp.async.cg" in ptx,
+        }
+        print(json.dumps(record))
+
+
+if __name__ == "__main__":
+    for architecture in CARDS:
+        compile_for(architecture)

@@ -1,0 +1,113 @@
+"""The CUDA back end as a whole: under the engine, at start-up, and where only a card can show it."""
+
+import numpy as np
+import pytest
+import torch
+
+from logitd.engine.backends.base import Attention, Batch
+from logitd.engine.scores import ScoreSpec
+from logitd.engine.task import Sampling
+from logitd.errors import StartupError
+from tests.support.cuda import DEVICE, DTYPES, INTERPRETER_WARNINGS, ON_CARD, cuda_backend
+from tests.support.engine import Driver
+from tests.support.models import reference_logprobs, tiny_model
+
+pytestmark = INTERPRETER_WARNINGS
+needs_card = pytest.mark.skipif(not ON_CARD, reason="needs a GPU")
+
+SPEC = ScoreSpec(k=3)
+TOLERANCE = {"float32": 1e-3, "float16": 0.03, "bfloat16": 0.2}
+# The interpreter is too slow for steps beyond the largest captured one.
+LENGTHS, BUDGET = ((1, 70, 300, 1500), 1200) if ON_CARD else ((2, 17), 12)
+
+
+@pytest.fixture(scope="module")
+def model():
+    return tiny_model("qwen3", vocab_size=500, head_dim=16, num_hidden_layers=2 if ON_CARD else 1)
+
+
+@pytest.fixture(scope="module", params=DTYPES)
+def driver(request, model):
+    settings = {"max_num_batched_tokens": BUDGET, "max_num_seqs": 8, "kv_cache_tokens": 4096, "max_model_len": 2048}
+    with Driver(model, cuda_backend, device=DEVICE, dtype=request.param, **settings) as driver:
+        yield driver
+
+
+def requests(salt):
+    rng = np.random.default_rng(0)
+    common = {"max_tokens": 3, "seed": 1, "prompt_scores": SPEC, "scores": SPEC, "cache_salt": salt}
+    return [
+        {"prompt": rng.integers(500, size=length).tolist(), "sampling": Sampling(index % 2, top_p=0.9), **common}
+        for index, length in enumerate(LENGTHS)
+    ]
+
+
+def all_rows(outcome):
+    return np.concatenate([outcome.task.prompt_rows[1:], outcome.rows])
+
+
+def test_a_tiny_model_matches_transformers_and_keeps_its_bits(driver, model):
+    together = driver.run_all(*requests("together"))
+    for outcome in together:
+        ids = outcome.task.prompt + outcome.tokens
+        expected, rows = reference_logprobs(model, ids[:-1]), all_rows(outcome)
+        tolerance = TOLERANCE[driver.engine.config.dtype]
+        np.testing.assert_allclose(rows["logprob"], expected[np.arange(len(rows)), ids[1:]], atol=tolerance)
+        np.testing.assert_allclose(rows["top_logprobs"], -np.sort(-expected)[:, : SPEC.k], atol=tolerance)
+        rescored = driver.run(prompt=ids, prompt_scores=SPEC, cache_salt="rescored")
+        assert rescored.task.prompt_rows[1:].tobytes() == rows.tobytes()
+    assert [driver.run(**request).bits for request in requests("alone")] == [outcome.bits for outcome in together]
+
+
+@needs_card
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
+def test_only_the_fence_waits_for_the_card(driver):
+    shaped = {"sampling": Sampling(logit_bias={1: 2.0}, repetition_penalty=1.1, allowed_token_ids=(1, 2, 3))}
+    wide = {"scores": ScoreSpec(k=400, entropy=True, temperature=0.5, top_p=0.9)}
+    first, *others = requests("unsynchronised")
+    torch.cuda.set_sync_debug_mode("error")  # It lets events be waited for, and nothing else.
+    try:
+        outcomes = driver.run_all(first | shaped, first | wide, *others)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert {outcome.finish_reason for outcome in outcomes} == {"length"}
+
+
+@needs_card
+def test_a_cache_of_over_two_billion_values_is_addressed_rightly():
+    backend, slots = cuda_backend(torch.device(DEVICE), torch.float16), 2**23 + 16
+    slot, zero, one = torch.tensor([[slots - 1], [0], [1]], dtype=torch.int32, device=DEVICE)
+    cache, qkv = backend.new_cache(slots, 1, 128), torch.randn(1, 3 * 128, device=DEVICE)
+    out = backend.empty(1, 128, dtype=torch.float16)
+    backend.attend(qkv, Attention(1, 1, 128, 0.1), cache, Batch(zero, zero, slot, zero, zero, one, slot[None]), out)
+    assert torch.equal(cache[0, -1, 1], qkv[0, 256:].half())
+    assert torch.equal(out[0], cache[0, -1, 1])
+
+
+def test_start_up_stops_when_a_kernel_is_wrong(model, monkeypatch):
+    def faulty_backend(device, dtype):
+        backend = cuda_backend(device, dtype)
+        norm = backend.rms_norm
+        monkeypatch.setattr(backend, "rms_norm", lambda x, weight, eps, out: norm(x, weight * 1.01, eps, out))
+        return backend
+
+    with pytest.raises(StartupError, match="the norm kernel differs from the reference"):
+        Driver(model, faulty_backend, device=DEVICE)
+
+
+def test_start_up_says_why_a_kernel_cannot_run(model, monkeypatch):
+    def without_compiler(*_):
+        raise RuntimeError("Failed to find C compiler.\nPlease specify one.")
+
+    backend = cuda_backend(torch.device(DEVICE), torch.float32)
+    monkeypatch.setattr(backend, "rms_norm", without_compiler)
+    with pytest.raises(StartupError, match=r"cannot run \(RuntimeError: Failed to find C compiler\. Please"):
+        Driver(model, lambda *_: backend, device=DEVICE)
+
+
+def test_buckets_are_few_and_never_too_small():
+    backend = cuda_backend(torch.device(DEVICE), torch.float16)
+    buckets = {rows: bucket for rows in range(1, 2000) if (bucket := backend.bucket(rows))}
+    assert all(rows <= bucket < rows + 64 and buckets[bucket] == bucket for rows, bucket in buckets.items())
+    assert len(set(buckets.values())) < 25
+    assert backend.default_sequences in buckets

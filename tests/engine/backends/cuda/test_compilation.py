@@ -1,0 +1,46 @@
+"""Every kernel that Llama-3.1-8B and Qwen3-0.6B use, compiled to machine code for the A100 and the H100."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytest.importorskip("triton")
+
+OLDEST_TRITON = Path(sys.prefix, "triton-oldest")  # `make test` installs it.
+NAMES = {"_matmul", "_rms_norm", "_place", "_attend", "_fold_spans", "_summarize", "_sample"}
+
+
+@pytest.fixture(scope="module", params=["installed", "oldest"])
+def kernels(request):
+    oldest = request.param == "oldest"
+    if oldest and not OLDEST_TRITON.is_dir():
+        pytest.skip(f"{OLDEST_TRITON} is missing")
+    path = [OLDEST_TRITON] * oldest + [Path(__file__).parents[4], *sys.path]
+    env = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(map(str, path))}
+    program = Path(__file__).with_name("compile_models.py")
+    output = subprocess.run([sys.executable, program], env=env, stdout=subprocess.PIPE, check=True).stdout
+    records = [json.loads(line) for line in output.splitlines()]
+    assert not oldest or records[0]["triton"] == "3.6.0"
+    return records
+
+
+@pytest.mark.parametrize("architecture", [80, 90])
+def test_every_kernel_compiles_within_shared_memory(kernels, architecture):
+    kernels = [kernel for kernel in kernels if kernel["architecture"] == architecture]
+    assert {kernel["name"] for kernel in kernels} == NAMES
+    assert [kernel for kernel in kernels if kernel["spare_shared_bytes"] < 0] == []
+
+
+def test_nothing_is_compiled_after_the_first_step(kernels):
+    assert [kernel for kernel in kernels if kernel["late"]] == []
+
+
+def test_all_tiles_use_one_tensor_core_instruction_and_prefetch(kernels):
+    for kernel in kernels:
+        if kernel["name"] in ("_matmul", "_attend"):
+            assert kernel["products"] == [["wgmma" if kernel["architecture"] == 90 else "mma", "k16"]]
+            assert kernel["prefetches"]
