@@ -7,7 +7,6 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any, Literal, Self, TypeVar, overload
 
-from pydantic import ValidationError
 from tqdm.auto import tqdm
 
 from logitd.engine.config import EngineConfig
@@ -21,8 +20,9 @@ from logitd.engine.frontend.limits import Limits
 from logitd.engine.frontend.params import ChatOptions, CommonOptions, SamplingParams
 from logitd.engine.frontend.scoring import Continuation, ScoreRequest, Scoring
 from logitd.engine.scores import ScoreRows
-from logitd.errors import EngineError, InvalidRequestError, StartupError
+from logitd.errors import EngineError, InvalidRequestError
 from logitd.outputs import CompletionOutput, Logprobs, RequestOutput, Score, ScoreOutput
+from logitd.settings import split_settings
 
 J = TypeVar("J", bound=Job)
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -38,7 +38,10 @@ class LLM:
     """
 
     def __init__(self, model: str | os.PathLike[str] | None = None, **flags: Any) -> None:
-        config, limits = _settings(flags if model is None else {"model": os.fspath(model), **flags})
+        flags = flags if model is None else {"model": os.fspath(model), **flags}
+        config, limits = split_settings(flags, EngineConfig, Limits)
+        if "max_logprob_entries" not in flags:  # Results are arrays here, whatever their format.
+            limits = limits.model_copy(update={"max_logprob_entries": limits.max_packed_logprob_entries})
         self._engine = Engine(config)
         self._close = weakref.finalize(self, self._engine.close)
         self._frontend = Frontend(self._engine, config, limits)
@@ -247,18 +250,6 @@ class LLM:
     ) -> Logprobs:
         strings = self.tokenizer.token_strings if options.include_logprobs_decode_token else None
         return Logprobs(rows, strings, ranked, may_have_entropy and options.return_entropy)
-
-
-def _settings(flags: dict[str, Any]) -> tuple[EngineConfig, Limits]:
-    try:
-        config = EngineConfig(**{name: value for name, value in flags.items() if name not in Limits.model_fields})
-        limits = Limits(**{name: value for name, value in flags.items() if name in Limits.model_fields})
-    except ValidationError as error:
-        detail = error.errors()[0]
-        raise StartupError(f"{detail['loc'][0]}: {detail['msg']}") from None
-    if "max_logprob_entries" not in flags:  # Results are arrays here, whatever their format.
-        limits = limits.model_copy(update={"max_logprob_entries": limits.max_packed_logprob_entries})
-    return config, limits
 
 
 def _one_each(params: Params, count: int) -> Sequence[SamplingParams]:

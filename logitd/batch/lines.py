@@ -46,4 +46,6 @@ def parse(line: Line) -> dict[str, Any]:
         raise InvalidRequestError(message) from None
     if not isinstance(fields, dict):
         raise InvalidRequestError("the line is not a JSON object; put one request on each line")
+    if isinstance(fields.get("id"), list | dict):
+        raise InvalidRequestError("id must be a text or a number", "id")
     return fields

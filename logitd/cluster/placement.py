@@ -1,0 +1,22 @@
+"""Joining a Ray cluster, and sharing its devices out."""
+
+import math
+
+import ray
+
+from logitd.engine.config import EngineConfig
+from logitd.errors import StartupError
+
+
+def worker_resources(workers: int, config: EngineConfig) -> dict[str, float]:
+    """Return Ray's options for each worker: one GPU, or an even share of a node's cores."""
+    if not ray.is_initialized():
+        try:
+            ray.init(address="auto")  # Whether to start a cluster, and how, is the operator's decision.
+        except ConnectionError:
+            raise StartupError("no Ray cluster was found; run `ray start --head`, or set RAY_ADDRESS") from None
+    if config.device.startswith("cuda") or (config.device == "auto" and ray.cluster_resources().get("GPU")):
+        return {"num_gpus": 1}
+    cores = [count for node in ray.nodes() if node["Alive"] and (count := node["Resources"].get("CPU"))] or [1]
+    share: float = min(cores) / math.ceil(workers / len(cores))
+    return {"num_cpus": math.floor(share) or math.floor(share * 100) / 100}
