@@ -13,8 +13,8 @@ def worker_resources(workers: int, config: EngineConfig) -> dict[str, float]:
     if not ray.is_initialized():
         try:
             ray.init(address="auto")  # Whether to start a cluster, and how, is the operator's decision.
-        except ConnectionError:
-            raise StartupError("no Ray cluster was found; run `ray start --head`, or set RAY_ADDRESS") from None
+        except ConnectionError as error:
+            raise StartupError(f"cannot join a Ray cluster; start one, or set RAY_ADDRESS ({error})") from None
     if config.device.startswith("cuda") or (config.device == "auto" and ray.cluster_resources().get("GPU")):
         return {"num_gpus": 1}
     cores = [count for node in ray.nodes() if node["Alive"] and (count := node["Resources"].get("CPU"))] or [1]

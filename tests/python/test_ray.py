@@ -18,6 +18,8 @@ from tests.support.llm import tiny_llm
 from tests.support.models import tiny_model
 from tests.support.server import ROOT, Server, events, wait_until
 
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:ray")
+
 
 @pytest.fixture(scope="module")
 def cluster():
@@ -34,6 +36,7 @@ def cluster():
             at_start.setenv("HOME", home)
             context = ray.init("local", num_cpus=2, num_gpus=0, include_dashboard=False, object_store_memory=200 << 20)
         patch.setenv("RAY_ADDRESS", context.address_info["gcs_address"])
+        patch.setenv("RAY_AUTH_TOKEN_PATH", f"{home}/.ray/auth_token")  # Made just now, for this cluster.
         yield ray
         ray.shutdown()
 

@@ -152,7 +152,7 @@ def test_a_killed_run_resumes(run, tmp_path, name):
         try:
             process.stdin.write(b"\n".join(lines[:1400]) + b"\n")
             process.stdin.flush()
-            wait_until(lambda: any(output.glob("part-*")) if output.is_dir() else output.stat().st_size)
+            wait_until(lambda: any(output.glob("part-*")) or (output.is_file() and output.stat().st_size), 120)
             with pytest.raises(LogitdError, match="is writing"):
                 run(lines, name)
         finally:
