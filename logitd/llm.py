@@ -123,8 +123,9 @@ class LLM:
         **fields: Any,
     ) -> ScoreOutput | list[ScoreOutput]:
         """Score continuations of a context, or of each of `items`. The fields are those of `/v1/logprobs`."""
-        fields |= {"context": context, "continuations": continuations}
-        request = ScoreRequest(**fields | {"items": items})
+        fields |= {"context": context, "continuations": continuations, "items": items}
+        request = ScoreRequest(**fields)
+        del fields["items"]
         if items is None:
             jobs = self._prepare(1, lambda _: self._frontend.score(request))
         elif isinstance(items, Sequence) and all(isinstance(item, Mapping) for item in items):

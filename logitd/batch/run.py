@@ -4,7 +4,7 @@ import fcntl
 import os
 import sys
 from collections.abc import Generator, Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, redirect_stdout
 from itertools import chain
 from pathlib import Path
 
@@ -79,7 +79,9 @@ def _records(
 def _open_writer(settings: ScoreSettings, stack: ExitStack) -> jsonl.Writer | parquet.Writer:
     path = settings.destination
     if path == Path("-"):
-        return jsonl.Writer(sys.stdout.buffer, None)
+        stream = sys.stdout.buffer
+        stack.enter_context(redirect_stdout(sys.stderr))  # Libraries print too, Ray above all.
+        return jsonl.Writer(stream, None)
     if path.exists() and path.samefile(settings.file):
         raise StartupError("--output is the input file; choose another")
     if settings.parquet:

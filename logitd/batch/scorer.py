@@ -1,6 +1,5 @@
 """Lines become records, in order, with a bounded window of them in the engine."""
 
-import logging
 from collections import deque
 from collections.abc import Generator, Iterable
 from typing import Any, NamedTuple
@@ -13,18 +12,12 @@ from logitd.engine.engine import Engine
 from logitd.engine.frontend.driver import Driver
 from logitd.engine.frontend.frontend import Frontend
 from logitd.engine.frontend.limits import Limits
-from logitd.engine.frontend.scoring import ScoreRequest, Scoring
+from logitd.engine.frontend.scoring import Scoring
 from logitd.errors import EngineError, InvalidRequestError, LogitdError
-
-logger = logging.getLogger(__name__)
+from logitd.server.bodies import ScoreBody, log_unknown_fields
 
 # The window is full at any of these. Each is several steps' worth for the largest card.
 _LINES, _TOKENS, _RESULT_BYTES = 1024, 1 << 18, 1 << 28
-_UNKNOWN_FIELDS_LOGGED = 32
-
-
-class _LineRequest(ScoreRequest, extra="allow"):
-    pass
 
 
 class _Pending(NamedTuple):
@@ -39,7 +32,6 @@ class Scorer:
         self.engine = Engine(config)
         self._frontend = Frontend(self.engine, config, limits)
         self._encoder = (parquet.Encoder if as_parquet else jsonl.Encoder)(self._frontend.tokenizer)
-        self._unknown_fields: set[str] = set()
 
     def records(self, lines: Iterable[Line]) -> Generator[Record, None, None]:
         window: deque[_Pending] = deque()
@@ -59,8 +51,10 @@ class Scorer:
         try:
             fields = parse(line)
             given_id = fields.pop("id", None)
-            request = _LineRequest(**fields)
-            self._log_unknown(request, line)
+            request = ScoreBody(**fields)
+            log_unknown_fields(request)
+            if request.model not in (None, "", "default", model := self._frontend.config.model):
+                raise InvalidRequestError(f"model is {request.model!r:.200}, but --model is {model!r}", "model")
             job = self._frontend.score(request)
         except InvalidRequestError as error:
             return _Pending(line, given_id, error.with_traceback(None), share)
@@ -80,9 +74,3 @@ class Scorer:
                     raise
                 outcome = error
         return Record(line, fingerprint, True, self._encoder.error(head, outcome))
-
-    def _log_unknown(self, request: ScoreRequest, line: Line) -> None:
-        for name in request.model_extra or ():
-            if name not in self._unknown_fields and len(self._unknown_fields) < _UNKNOWN_FIELDS_LOGGED:
-                self._unknown_fields.add(name)
-                logger.warning("Ignoring the unknown field %.80r, first seen on line %d.", name, line.number)

@@ -72,7 +72,7 @@ def test_both_forms_equal_the_python_api(run, caplog):
                     np.testing.assert_array_equal(np.array(copy[name], value.dtype), value)
                 elif not isinstance(value, np.ndarray):
                     assert copy.get(name) == value
-    assert caplog.text.count("'label'") == 2  # Once in each run.
+    assert caplog.text.count("'label'") == 1
 
 
 @pytest.mark.parametrize("ending", [b"\r\n", b"\r", b" \n\n\t\n", "\n\ufeff".encode()])
@@ -86,7 +86,7 @@ def test_files_as_people_save_them(run, ending):
 def test_a_bad_line_fails_alone(run):
     bad = {
         b"{oops": "not JSON",
-        b"[1]": "not a JSON object",
+        b'{"model": "other", "continuations": [[5]]}': "--model is",
         '{"continuations": ["é"]}'.encode("cp1252"): "save the file as UTF-8",
         b'{"id": "x", "continuations": [[-1]]}': "continuations holds -1",
         b'{"continuations": ["' + b"a" * (17 << 20) + b'"]}': "over 16 MiB",
