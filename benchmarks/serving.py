@@ -1,6 +1,6 @@
 """Time the HTTP layer on servers of its own: streams, large replies, refusals, and /health beside them.
 
-    python -m benchmarks.serving [ROW ...] [--model NAME]
+python -m benchmarks.serving [ROW ...] [--model NAME]
 """
 
 import argparse
@@ -22,8 +22,13 @@ from tests.support.server import Server, reply_on
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 # A model that costs next to nothing, so that the host's work is all that is timed.
 FREE_MODEL = {
-    **{"model_type": "llama", "vocab_size": 512, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1},
-    **{"num_attention_heads": 1, "max_position_embeddings": 4096},
+    "model_type": "llama",
+    "vocab_size": 512,
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 1,
+    "max_position_embeddings": 4096,
 }
 
 
@@ -72,7 +77,7 @@ async def read_streams(server, path, clients, body):
         tail = b""
         while not tail.endswith(b"\r\n0\r\n\r\n"):
             data = await reader.read(2**20)
-            assert data and b'"error"' not in data, data
+            assert data and b'data: {"error"' not in data, data
             tail = tail[-8:] + data
         writer.close()
 

@@ -66,7 +66,9 @@ def draw_requests(rng, rounds):
         yield Request("plain", SCORE, {"context": prompt, "continuations": [ids(6) for _ in range(4)]})
         form = {"logprobs_format": rng.choice(["json", "base64"])}
         heavy = {"prompt": prompt + ids(64), "prompt_logprobs": 1000} if seed % 3 else {"prompt": ids(4), "echo": True}
-        yield Request("heavy", COMPLETIONS, {"logprobs": 5 if seed % 3 else -1, **heavy, **form, "max_tokens": 1, "seed": 0})
+        yield Request(
+            "heavy", COMPLETIONS, {"logprobs": 5 if seed % 3 else -1, **heavy, **form, "max_tokens": 1, "seed": 0}
+        )
 
 
 async def run_client(url, requests, rng, end, counts):

@@ -14,7 +14,7 @@ from logitd.errors import InvalidRequestError
 
 logger = logging.getLogger(__name__)
 
-_MOST_UNKNOWN_FIELDS = 256  # Callers choose these names, so the set and the log need a bound.
+_MOST_FIELDS = 512  # In one body, and among the unknown names that are remembered.
 _unknown_fields: set[str] = set()
 
 MOST_TOKENIZED = 2**22  # Characters for /tokenize, and ids for /detokenize.
@@ -107,6 +107,8 @@ def parse_body(data: bytes, model: type[AnyBody], query: Mapping[str, str]) -> A
         raise InvalidRequestError(f"the body is not valid JSON: {error}") from None
     if not isinstance(fields, dict):
         raise InvalidRequestError("the body must be a JSON object")
+    if len(fields) > _MOST_FIELDS:
+        raise InvalidRequestError(f"the body has {len(fields):,} fields; at most {_MOST_FIELDS} are allowed")
     body = model(**{**query, **fields})
     log_unknown_fields(body)
     return body
@@ -115,7 +117,7 @@ def parse_body(data: bytes, model: type[AnyBody], query: Mapping[str, str]) -> A
 def log_unknown_fields(body: BaseModel) -> None:
     """Each name is logged once in the life of the process."""
     for name in _extra_names(body):
-        if len(_unknown_fields) >= _MOST_UNKNOWN_FIELDS:
+        if len(_unknown_fields) >= _MOST_FIELDS:
             break
         if name not in _unknown_fields:
             _unknown_fields.add(name)

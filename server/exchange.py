@@ -161,7 +161,9 @@ class Exchange(Response):
 
     def _start(self, reply: Reply, scope: Scope) -> None:
         service, job = self._service, reply.job
-        self._input_bytes = len(job.tasks) * _TASK_BYTES + job.prompt_tokens * _PROMPT_TOKEN_BYTES
+        self._input_bytes = (
+            len(job.tasks) * _TASK_BYTES + (job.prompt_tokens + reply.repeated_tokens) * _PROMPT_TOKEN_BYTES
+        )
         service.enqueue(self)
         service.reserve(self, self._held_bytes(reply))
         service.logs.record("received", {"request_id": self._id, "route": scope["route"].path, **self._log_fields})

@@ -5,16 +5,19 @@ import logging
 import re
 import sys
 import time
+from collections.abc import Callable
 from datetime import UTC, datetime
 from logging.handlers import RotatingFileHandler
-from typing import Any
+from typing import Any, TypeVar
 
 from logitd.errors import StartupError
 from logitd.server.bodies import GenerateBody
 from logitd.server.replies import Reply
 from logitd.server.settings import MIB, ServerSettings
 
-_LONGEST_TEXT = 2048
+T = TypeVar("T")
+
+_LONGEST_TEXT, _MOST_TEXTS = 2048, 16  # At level 2.
 # The control characters, line breaks and surrogates that `json.dumps` lets through.
 _UNSAFE = re.compile("[\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 # Named one by one, so that no field that holds a caller's text is logged by accident.
@@ -63,7 +66,7 @@ class Logs:
             params = reply.body.sampling_params if isinstance(reply.body, GenerateBody) else reply.body
             fields["params"] = {name: getattr(params, name) for name in sorted(params.model_fields_set & _PARAMETERS)}
         if self.level >= 2:
-            fields["input"] = self._texts([prompt.text for prompt in reply.job.prompts])
+            fields["input"] = self._texts(reply.job.prompts, lambda prompt: prompt.text)
         return fields
 
     def result_fields(self, reply: Reply) -> dict[str, Any]:
@@ -74,12 +77,17 @@ class Logs:
         if reply.texts:
             fields["finish_reasons"] = reply.finish_reasons
             if self.level >= 2:
-                fields["output"] = self._texts(["".join(pieces) for pieces in reply.texts])
+                fields["output"] = self._texts(reply.texts, "".join)
         return fields
 
-    def _texts(self, texts: list[str]) -> str | list[str]:
-        if self.level == 2:
-            texts = [*map(_shorten, texts)]
+    def _texts(self, items: list[T], text_of: Callable[[T], str]) -> str | list[str]:
+        cut, half = len(items) - _MOST_TEXTS, _MOST_TEXTS // 2
+        if self.level == 3:
+            texts = [text_of(item) for item in items]
+        else:
+            texts = [_shorten(text_of(item)) for item in (items[:half] + items[-half:] if cut > 0 else items)]
+            if cut > 0:
+                texts.insert(half, f"...[{cut} texts cut]...")
         return texts[0] if len(texts) == 1 else texts
 
 

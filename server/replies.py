@@ -23,6 +23,7 @@ class Reply:
         self.job = job
         self.body = body
         self.head: Json = {}  # What every chunk starts with.
+        self.repeated_tokens = 0  # Of prompts, as the reply's choices spell them out again.
         # For the request log, per choice.
         self.texts: list[list[str]] = []
         self.finish_reasons: list[str | None] = []
@@ -72,6 +73,8 @@ class GenerationReply(Reply):
             with_ids=self._with_ids,
             entropy=generation.entropy,
         )
+        if params.echo or self._with_ids:
+            self.repeated_tokens = generation.prompt_tokens * params.n
         self._tokens = 0
         self._unfinished = generation.n_choices
 

@@ -3,10 +3,15 @@
 import asyncio
 import gc
 import logging
+import math
 import os
+import resource
 import signal
 import socket
 import sys
+import threading
+from contextlib import suppress
+from typing import TYPE_CHECKING
 
 import uvicorn
 
@@ -16,47 +21,47 @@ from logitd.errors import StartupError
 from logitd.server.failures import HttpError
 from logitd.server.settings import ServerSettings
 
+if TYPE_CHECKING:
+    from fastapi import FastAPI
+
 logger = logging.getLogger(__name__)
 
 # The engine thread gives up the GIL for every kernel, and waits this long at most to win it back from a busy loop.
 _SWITCH_INTERVAL = 0.0002
-_LAST_WORDS_SECONDS = 2  # For error replies to reach their clients before the process ends.
+_YOUNG_OBJECTS = 20_000  # Above what one step makes and drops, so that steady streams start no collection.
+_GRACE_SECONDS = 2  # For error replies to reach their clients, and then for the engine to stop.
 
 
 def serve(settings: ServerSettings, config: EngineConfig, limits: Limits) -> int:
     with _bind(settings) as listener:
-        # These take seconds to import, and the mistakes above should be reported first.
+        # These take seconds to import, and a mistake in the address should be reported first.
         from logitd.engine.engine import Engine
         from logitd.engine.frontend.frontend import Frontend
         from logitd.server.app import create_app
 
         engine = Engine(config)
+        status = 1
         try:
-            app = create_app(Frontend(engine, config, limits), settings)
-        except BaseException:
+            server = _Server(create_app(Frontend(engine, config, limits), settings))
+            _tune_process()
+            # uvicorn raises a signal again once it has drained, which would turn a clean stop into a killed process.
+            for number in (signal.SIGINT, signal.SIGTERM):
+                signal.signal(number, server.handle_exit)
+            server.run([listener])
+            status = 1 if engine.failure else 0
+        finally:
+            # A stuck step would block the exit for good.
+            last_resort = threading.Timer(_GRACE_SECONDS, os._exit, [status])
+            last_resort.start()
             engine.close()
-            raise
-        service = app.state.service
-        sys.setswitchinterval(_SWITCH_INTERVAL)
-        # A full collection would otherwise walk every object of torch and transformers, with all streams stopped.
-        gc.freeze()
+            last_resort.cancel()
+    return status
 
-        class Server(uvicorn.Server):
-            async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-                await super().startup(sockets)
-                host = f"[{settings.host}]" if ":" in settings.host else settings.host
-                logger.info("serving %s on http://%s:%d", config.model, host, listener.getsockname()[1])
 
-            async def on_tick(self, counter: int) -> bool:
-                return await super().on_tick(counter) or engine.failure is not None
-
-            async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-                logger.info("stopping; %d requests are still open", len(service.charges))
-                stopping = HttpError(503, "the server is shutting down", code="shutting_down")
-                asyncio.get_running_loop().call_later(settings.shutdown_timeout, service.interrupt_all, stopping)
-                await super().shutdown(sockets)
-
-        options = uvicorn.Config(
+class _Server(uvicorn.Server):
+    def __init__(self, app: "FastAPI") -> None:
+        self._service = app.state.service
+        config = uvicorn.Config(
             app,
             log_config=None,
             access_log=False,
@@ -66,18 +71,37 @@ def serve(settings: ServerSettings, config: EngineConfig, limits: Limits) -> int
             server_header=False,
             # Longer than clients and proxies keep theirs, so that we never close one that a request is entering.
             timeout_keep_alive=120,
-            timeout_graceful_shutdown=int(settings.shutdown_timeout) + _LAST_WORDS_SECONDS,
+            timeout_graceful_shutdown=math.ceil(self._service.settings.shutdown_timeout) + _GRACE_SECONDS,
         )
-        # uvicorn raises the signal again once it has drained, which would turn a clean stop into a killed process.
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        signal.signal(signal.SIGINT, signal.SIG_IGN)
-        Server(options).run([listener])
+        super().__init__(config)
 
-    if fault := service.fault():
-        logger.error("exiting: %s", fault, exc_info=engine.failure)
-        os._exit(1)  # A stuck thread would block an ordinary exit.
-    engine.close()
-    return 0
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        for listener in sockets or ():
+            host, port, *_ = listener.getsockname()
+            host = f"[{host}]" if ":" in host else host
+            logger.info("serving %s on http://%s:%d", self._service.frontend.config.model, host, port)
+
+    async def on_tick(self, counter: int) -> bool:
+        return await super().on_tick(counter) or self._service.engine.failure is not None
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        service = self._service
+        logger.info("stopping, with %d requests still open", len(service.charges))
+        stopping = HttpError(503, "the server is shutting down", code="shutting_down")
+        asyncio.get_running_loop().call_later(service.settings.shutdown_timeout, service.interrupt_all, stopping)
+        await super().shutdown(sockets)
+
+
+def _tune_process() -> None:
+    sys.setswitchinterval(_SWITCH_INTERVAL)
+    # A full collection would otherwise walk every object of torch and transformers, with all streams stopped.
+    gc.freeze()
+    gc.set_threshold(_YOUNG_OBJECTS)
+    # The usual limit of 1,024 open files is less than the queue holds. macOS may refuse to raise it.
+    with suppress(ValueError, OSError):
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def _bind(settings: ServerSettings) -> socket.socket:

@@ -5,6 +5,8 @@ store covers the excess, and the caller keeps a margin at the end of the buffer.
 to one file only, so all that the kernel calls lives here.
 """
 
+# mypy: disallow-untyped-decorators=False
+
 from enum import IntEnum
 from typing import Any
 
@@ -156,7 +158,7 @@ def _array(dtype: Any, dimensions: int) -> Any:
     return types.Array(dtype, dimensions, "C", readonly=True)
 
 
-@njit(  # type: ignore[untyped-decorator]
+@njit(
     types.UniTuple(types.int64, 2)(
         *(types.uint8[::1], types.int64, types.int64),
         *(_array(types.int32, 2), types.int64, types.int64, types.int64),

@@ -35,15 +35,18 @@ class Router:
                 pool, query = (service.controllers, request.query_params) if control else (service.readers, {})
                 return Exchange(service, pool, lambda data: handle(service.parse(data, body, query)))
 
-            events = {"text/event-stream": {}} if issubclass(body, StreamableBody) else {}
+            events: dict[str, Any] = {"text/event-stream": {}} if issubclass(body, StreamableBody) else {}
             schema = {"$ref": _REFERENCE.format(model=body.__name__)}
+            required = not control or any(field.is_required() for field in body.model_fields.values())
             self._bodies.append(body)
             self.app.post(
                 path,
                 name=handle.__name__,
                 description=handle.__doc__,
                 responses={200: {"model": reply, "content": events}},
-                openapi_extra={"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}},
+                openapi_extra={
+                    "requestBody": {"required": required, "content": {"application/json": {"schema": schema}}}
+                },
             )(endpoint)
             return handle
 
