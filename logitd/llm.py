@@ -26,7 +26,8 @@ from logitd.settings import split_settings
 
 J = TypeVar("J", bound=Job)
 Params = SamplingParams | Sequence[SamplingParams] | None
-Prompts = str | Sequence[int] | Sequence[str | Sequence[int]]
+Prompt = str | Sequence[int] | Mapping[str, Any]
+Prompts = Prompt | Sequence[Prompt]
 Conversation = Sequence[Mapping[str, Any]]
 Stream = Generator[RequestOutput, None, None]
 
@@ -59,7 +60,7 @@ class LLM:
         self, prompts: Prompts, sampling_params: Params = None, *, use_tqdm: bool = True, stream: bool = False
     ) -> list[RequestOutput] | Stream:
         """Continue a text or a list of ids, or many. Results are in input order; a stream yields deltas instead."""
-        inputs = [] if isinstance(prompts, list) and not prompts else split_prompts(prompts, "prompts")
+        inputs = _each_prompt(prompts)
         params = _one_each(sampling_params, len(inputs))
         jobs = self._prepare(len(inputs), lambda i: self._frontend.complete([inputs[i]], params[i]))
         return self._generate(jobs, inputs, use_tqdm, stream)
@@ -251,6 +252,17 @@ class LLM:
     ) -> Logprobs:
         strings = self.tokenizer.token_strings if options.include_logprobs_decode_token else None
         return Logprobs(rows, strings, ranked, may_have_entropy and options.return_entropy)
+
+
+def _each_prompt(prompts: Any) -> list[Any]:
+    """Code written for vLLM wraps ids as {"prompt_token_ids": ids}, and text as {"prompt": text}."""
+
+    def unwrap(prompt: Any) -> Any:
+        known = isinstance(prompt, Mapping) and list(prompt) in (["prompt"], ["prompt_token_ids"])
+        return next(iter(prompt.values())) if known else prompt
+
+    prompts = list(map(unwrap, prompts)) if isinstance(prompts, list | tuple) else unwrap(prompts)
+    return [] if isinstance(prompts, list) and not prompts else split_prompts(prompts, "prompts")
 
 
 def _one_each(params: Params, count: int) -> Sequence[SamplingParams]:

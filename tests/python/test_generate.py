@@ -44,7 +44,7 @@ def test_logprobs_match_transformers(llm):
 
 
 def test_many_inputs_equal_each_alone(llm):
-    prompts = ["One", [5, 6, 7], np.array([8, 9]), "Four score"]
+    prompts = ["One", {"prompt_token_ids": [5, 6, 7]}, np.array([8, 9]), "Four score"]
     params = [SamplingParams(seed=i, n=i + 1, logprobs=i, prompt_logprobs=0, max_tokens=9 - 2 * i) for i in range(4)]
     together = llm.generate(prompts, params, use_tqdm=False)
     with ThreadPoolExecutor(4) as threads:
