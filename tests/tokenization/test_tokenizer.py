@@ -83,7 +83,7 @@ def test_saved_truncation_and_padding_are_ignored():
 def test_token_bytes_spell_the_text(text):
     pieces = pieces_tokenizer()
     assert spelt(pieces, pieces.encode([f"a{text}"], add_special_tokens=False)[0]) == f" a{text}"
-    assert pieces.decode(pieces.encode([f"a{text}"])[0], skip_special_tokens=True) == f"a{text}"
+    assert pieces.decode(pieces.encode([f"a{text}"], add_special_tokens=False)[0]) == f"a{text}"
 
 
 def test_every_byte_level_token_has_the_text_that_the_tokenizer_gives_it():
