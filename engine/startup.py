@@ -44,6 +44,7 @@ def start(settings: EngineConfig, folder: Path, backend_factory: BackendFactory)
         model = load_model(settings, config, folder, backend, rows)
         for layer in {(layer.head_dim, layer.window): layer for layer in model.attention}.values():
             backend.verify(layer)
+        backend.settle()
         runner = Runner(backend, model, lanes=lanes, max_rows=rows)
         slots = _cache_slots(settings, model, runner, rows)
         runner.allocate(slots)

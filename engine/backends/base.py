@@ -162,6 +162,9 @@ class Backend(ABC):
     def verify(self, layer: Attention) -> None:  # noqa: B027
         """Raise StartupError if the kernels are wrong on this device. Called once per kind of attention layer."""
 
+    def settle(self) -> None:  # noqa: B027
+        """Called once on the thread that will run the steps, after the weights are loaded."""
+
     def tile_rows(self, heads_per_kv_head: int) -> int:
         """The most rows in one attention tile."""
         return 64

@@ -1,6 +1,7 @@
 """The CPU back end: lays weights out in panels, and turns each operation into kernel tasks."""
 
 import math
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -12,9 +13,10 @@ from torch.nn.functional import pad
 
 from logitd.engine.backends.base import Attention, Backend, Batch, Controls, Linear, Summary
 from logitd.engine.backends.cpu import attention, dense, head
-from logitd.engine.backends.cpu.program import Operation, Workers, operation
+from logitd.engine.backends.cpu.operations import Operation, operation
 from logitd.engine.backends.cpu.tiles import HAS_BFLOAT16_DOT, PANEL, TILE_ROWS
 from logitd.engine.backends.cpu.vectors import FEATURES, IS_X86, LANES
+from logitd.engine.backends.cpu.workers import Workers
 
 _HUGE_PAGE = 2 << 20
 _SLAB_BYTES = 64 << 20
@@ -33,7 +35,7 @@ class CpuBackend(Backend):
         if IS_X86 and "f16c" not in FEATURES:
             self.cache_dtype = torch.float32
             self.dtype = torch.float32 if dtype == torch.float16 else dtype
-        self._workers = Workers()
+        self._workers = Workers(torch.get_num_threads())
         self._recording: list[Operation] | None = None
         self._slab = torch.empty(0, dtype=torch.uint8)
         self._nothing = torch.empty(0, dtype=torch.float32)
@@ -85,7 +87,7 @@ class CpuBackend(Backend):
             -(-rows // block_rows) * panels,
             TILE_ROWS * PANEL,
             *(x, layer.weight, self._or_nothing(layer.bias), out),
-            *(rows, depth, layer.out_features, panels, panel_size, panel_size * self.dtype.itemsize, block_rows),
+            *(rows, depth, layer.out_features, panels, panel_size, block_rows),
             *(layer.bias is not None, layer.gated, accumulate),
         )
 
@@ -140,6 +142,15 @@ class CpuBackend(Backend):
 
     def cache_budget(self, worst_step: Callable[[], object], utilization: float) -> int:
         return psutil.virtual_memory().available
+
+    def settle(self) -> None:
+        """Keep torch's operations on this thread serial: its OpenMP pool would fight the workers for the cores."""
+        threads = torch.get_num_threads()
+        torch.set_num_threads(1)
+        # That also set the default for threads that start later, which only another thread can put back.
+        restore = threading.Thread(target=torch.set_num_threads, args=(threads,))
+        restore.start()
+        restore.join()
 
     def _or_nothing(self, tensor: Tensor | None) -> Tensor:
         return self._nothing if tensor is None else tensor

@@ -33,7 +33,6 @@ def linear(
     width: int,
     panels: int,
     panel_size: int,
-    panel_bytes: int,
     block_rows: int,
     biased: int,
     gated: int,
@@ -49,7 +48,7 @@ def linear(
         start, end = first + count * tile // tiles, first + count * (tile + 1) // tiles
         # The next panel is fetched while this one is used, so that memory and arithmetic overlap.
         ahead = matrix + (panel_size + panel_size * tile // tiles)
-        multiply(end - start, x + start * depth, depth, matrix, depth, sums, False, ahead, panel_bytes // tiles)
+        multiply(end - start, x + start * depth, depth, matrix, depth, sums, False, ahead, tiles)
         for row in range(start, end):
             for column in range(0, min(columns, width - panel * columns), LANES):
                 place, offset = sums + ((row - start) * PANEL + column), bias + (panel * PANEL + column)

@@ -40,10 +40,10 @@ _PAIRS = ir.VectorType(_BFloat(), 2 * LANES)
 
 @primitive(types.void)
 def multiply(builder: Any, rows: Any, *operands: Any) -> None:
-    """multiply(rows, a, a_stride, b, depth, c, accumulate[, ahead, ahead_bytes]): c[rows, PANEL] (+)= a @ b.
+    """multiply(rows, a, a_stride, b, depth, c, accumulate[, ahead, period]): c[rows, PANEL] (+)= a @ b.
 
     Each output is one running sum in order of depth, so it cannot depend on `rows`, which is 1 to TILE_ROWS.
-    Meanwhile `ahead_bytes` from `ahead` are prefetched; they should be no more than `b` itself takes.
+    Meanwhile memory is prefetched from `ahead`, one byte for every `period` bytes of `b`.
     When `a` is bfloat16 the processor's dot instruction is used, and `b` is [depth / 2, PANEL, 2].
     """
     done = builder.append_basic_block("done")
@@ -91,18 +91,21 @@ def _emit_tile(builder: Any, rows: int, vectors: int, part: Any, *operands: Any)
                 add = _emit_dot if paired else emit_fma
                 builder.store(add(builder, factors, column, builder.load(running)), running)
 
-    # One prefetch for each cache line of `b` that a step reads, spread evenly over the bytes ahead.
-    lines = max(1, vectors * (4 if paired else kinds[2].dtype.bitwidth // 8) // 4) if ahead else 0
     if ahead:
-        prefetches = builder.mul(steps, I64(lines * PANEL // LANES // vectors))
-        gap = builder.udiv(builder.add(ahead[1], prefetches), builder.add(prefetches, I64(1)))
-        stride = builder.mul(gap, I64(lines))
-        start = builder.bitcast(ahead[0], cgutils.voidptr_t)
-        cursor = cgutils.alloca_once_value(builder, at(start, builder.mul(builder.mul(part, steps), stride), 1))
+        step_bytes = vectors * LANES * (4 if paired else kinds[2].dtype.bitwidth // 8)
+        start, period = builder.bitcast(ahead[0], cgutils.voidptr_t), ahead[1]
+        cursor = cgutils.alloca_once_value(
+            builder, at(start, builder.udiv(builder.mul(part, steps), period), step_bytes)
+        )
+        countdown = cgutils.alloca_once_value(builder, I64(0))
     with cgutils.for_range(builder, steps) as loop:
-        for _ in range(lines):
-            emit_prefetch(builder, builder.load(cursor))
-            builder.store(builder.gep(builder.load(cursor), [gap]), cursor)
+        if ahead:
+            with builder.if_then(cgutils.is_null(builder, builder.load(countdown))):
+                for offset in range(0, step_bytes, 64):
+                    emit_prefetch(builder, builder.gep(builder.load(cursor), [I64(offset)]))
+                builder.store(builder.gep(builder.load(cursor), [I64(step_bytes)]), cursor)
+                builder.store(period, countdown)
+            builder.store(builder.sub(builder.load(countdown), I64(1)), countdown)
         step(loop.index)
     if paired:
         with builder.if_then(builder.trunc(depth, ir.IntType(1))):
