@@ -30,17 +30,9 @@ TEST_SECONDS = 90
 # Rates are in tokens/s on one H100. The host's rows hold on any CPU.
 TARGETS = {"single": 165, "batch": 17_000, "score": 36_000, "mixed": 20_000}
 TESTS = {
-    **{
-        f"test-{name}-{dtype}": ("test_kernels.py", f"cuda-{dtype} and {selection}")
-        for dtype in ("bfloat16", "float16", "float32")
-        for name, selection in (
-            ("matmul", "linear and not gated"),
-            ("gated", "linear and gated"),
-            ("kernels", "not linear"),
-        )
-    },
-    "test-engine": ("cuda/test_backend.py", "test"),
-    "test-compile": ("cuda/test_compilation.py", "installed"),
+    **{f"test-{dtype}": ("test_kernels.py", f"cuda-{dtype}") for dtype in ("bfloat16", "float16", "float32")},
+    "test-engine": ("cuda/test_backend.py", ""),
+    "test-compile": ("cuda/test_compilation.py", ""),
 }
 
 
@@ -142,7 +134,7 @@ def main(arguments=None):
             except Exception as error:
                 traceback.print_exc()
                 figures, failed = {"failed": type(error).__name__}, True
-            figures["seconds"] = time.monotonic() - began
+            figures["row seconds"] = time.monotonic() - began
             print(json.dumps({"row": name, **figures}), file=output, flush=True)
             print(f"{name:22}", ", ".join(f"{key}: {describe(value)}" for key, value in figures.items()), flush=True)
     return int(failed)

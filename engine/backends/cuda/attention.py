@@ -182,6 +182,9 @@ def attend(queries: Tensor, layer: Attention, cache: Tensor, batch: Batch, out: 
     group, window = layer.heads // layer.kv_heads, min(layer.window or longest, longest)
     dims = max(16, triton.next_power_of_2(layer.head_dim))
     head_bytes = dims * cache.element_size()
+    # Half of the stages fetch slots, so five keep two blocks of keys on their way. Two programs still fit on Hopper.
+    roomy = card.shared_bytes > 160 << 10
+    warps, stages = (8, 3 if roomy else 1) if cache.dtype == float32 else (4, 5 if roomy else 3)
 
     spans = (isqrt((longest - 1) // _SPAN_UNIT.value * 4 + 1) + 1) // 2
     spread = 1
@@ -214,8 +217,8 @@ def attend(queries: Tensor, layer: Attention, cache: Tensor, batch: Batch, out: 
         SOFTCAP=float(layer.softcap),
         QUERIES=tile_queries(group),
         KEYS=min(64, (16 << 10) // head_bytes),
-        num_warps=8 if cache.dtype == float32 else 4,
-        num_stages=5 if card.shared_bytes > 160 << 10 else 3,  # The slots take half of the stages.
+        num_warps=warps,
+        num_stages=stages,
         **common,
     )
     # An empty grid launches nothing, but has the kernel compiled whichever kind of step comes first.

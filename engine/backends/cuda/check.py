@@ -13,6 +13,7 @@ from logitd.engine.backends.reference import ReferenceBackend
 from logitd.errors import StartupError
 
 _ROWS = 160  # More than one attention span, and more than a step that spreads its spans.
+_DECODED = slice(137, 138)  # In prefill this row has tile mates on both sides.
 _WIDTH = 256
 _VOCAB = 5008
 
@@ -38,7 +39,7 @@ def _faults(backend: Backend, card: Card, layer: Attention) -> Iterator[str]:
         if not torch.allclose(result.cpu().double(), expected[name].double(), rtol=slack, atol=slack):
             yield f"the {name} kernel differs from the reference"
 
-    if not torch.equal(actual["decode attention"], actual["prefill attention"][-1:]):
+    if not torch.equal(actual["decode attention"], actual["prefill attention"][_DECODED]):
         yield "decode and prefill attention give different bits"
     x, linear = _Probe(backend).product(gated=False)
     outs = backend.empty(len(matmul.tiles(backend.dtype)), _ROWS, _WIDTH)
@@ -84,13 +85,13 @@ class _Probe:
         positions = torch.arange(_ROWS, dtype=torch.int32, device=backend.device)
         slots, tile_rows = _ROWS - positions, backend.tile_rows(layer.heads // layer.kv_heads)
         results = {}
-        for name, first in (("prefill attention", 0), ("decode attention", _ROWS - 1)):
-            rows = _ROWS - first
+        for name, part in (("prefill attention", slice(0, _ROWS)), ("decode attention", _DECODED)):
+            rows = part.stop - part.start
             zeros, starts = positions.new_zeros(rows), positions[:rows:tile_rows].contiguous()
             sizes = (rows - starts).clamp(max=tile_rows)
-            batch = Batch(zeros, positions[first:], slots[first:], zeros, starts, sizes, slots[None])
+            batch = Batch(zeros, positions[part], slots[part], zeros, starts, sizes, slots[None])
             results[name] = backend.empty(rows, layer.heads * layer.head_dim, dtype=backend.activation_dtype)
-            backend.attend(qkv[first:].clone(), layer, cache, batch, results[name])
+            backend.attend(qkv[part].clone(), layer, cache, batch, results[name])
         return results
 
     def _head(self) -> dict[str, Tensor]:

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -14,17 +15,26 @@ OLDEST_TRITON = Path(sys.prefix, "triton-oldest")  # `make test` installs it.
 NAMES = {"_matmul", "_rms_norm", "_place", "_attend", "_fold_spans", "_summarize", "_sample"}
 
 
-@pytest.fixture(scope="module", params=["installed", "oldest"])
-def kernels(request):
-    oldest = request.param == "oldest"
-    if oldest and not OLDEST_TRITON.is_dir():
+@pytest.fixture(scope="module")
+def outputs():
+    """By release of Triton. The two compile side by side."""
+
+    def compile_with(first_on_path):
+        path = [*first_on_path, Path(__file__).parents[4], *sys.path]
+        env = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(map(str, path))}
+        return subprocess.check_output([sys.executable, Path(__file__).with_name("compile_models.py")], env=env)
+
+    paths = {"installed": []} | ({"oldest": [OLDEST_TRITON]} if OLDEST_TRITON.is_dir() else {})
+    with ThreadPoolExecutor() as pool:
+        return dict(zip(paths, pool.map(compile_with, paths.values()), strict=True))
+
+
+@pytest.fixture(params=["installed", "oldest"])
+def kernels(request, outputs):
+    if request.param not in outputs:
         pytest.skip(f"{OLDEST_TRITON} is missing")
-    path = [OLDEST_TRITON] * oldest + [Path(__file__).parents[4], *sys.path]
-    env = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(map(str, path))}
-    program = Path(__file__).with_name("compile_models.py")
-    output = subprocess.run([sys.executable, program], env=env, stdout=subprocess.PIPE, check=True).stdout
-    records = [json.loads(line) for line in output.splitlines()]
-    assert not oldest or records[0]["triton"] == "3.6.0"
+    records = [json.loads(line) for line in outputs[request.param].splitlines()]
+    assert request.param == "installed" or records[0]["triton"] == "3.6.0"
     return records
 
 
