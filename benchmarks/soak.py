@@ -82,8 +82,11 @@ async def run_client(url, requests, rng, end, counts):
                     status = (await http.post(COMPLETIONS, content=rng.choice(INVALID))).status_code
                     counts["invalid" if status == 400 else f"FAILED: {status} for an invalid request"] += 1
                 elif roll < 0.25:
+                    patience = rng.random() * rng.choice(
+                        [0.2, 20]
+                    )  # Some leave the queue, and some leave while running.
                     endless = {} if request.kind == "heavy" else {"max_tokens": 2000, "ignore_eos": True, "stop": None}
-                    await asyncio.wait_for(http.post(request.path, json=body | endless), rng.expovariate(1))
+                    await asyncio.wait_for(http.post(request.path, json=body | endless), patience)
                 elif (reply := await http.post(request.path, json=body)).status_code == 429:
                     counts["told to retry"] += 1
                     await asyncio.sleep(1)
