@@ -3,7 +3,7 @@
 import json
 import logging
 from collections.abc import Iterator, Mapping
-from typing import Literal, NoReturn, TypeVar
+from typing import Any, Literal, NoReturn, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -18,17 +18,21 @@ _MOST_FIELDS = 512  # In one body, and among the unknown names that are remember
 _unknown_fields: set[str] = set()
 
 MOST_TOKENIZED = 2**22  # Characters for /tokenize, and ids for /detokenize.
-_OPEN = ConfigDict(extra="allow")
+
+
+def _open(**example: Any) -> ConfigDict:
+    """Unknown fields pass, so that they can be logged. The example is for the OpenAPI document."""
+    return ConfigDict(extra="allow", json_schema_extra={"examples": [example]})
 
 
 class Body(RequestModel):
-    model_config = _OPEN
+    model_config = ConfigDict(extra="allow")
 
     model: Text | None = Field(None, description="may be left out: a server has one model")
 
 
 class StreamOptions(RequestModel):
-    model_config = _OPEN
+    model_config = ConfigDict(extra="allow")
 
     include_usage: bool = False
     continuous_usage_stats: bool = False
@@ -45,21 +49,21 @@ class OpenAIBody(StreamableBody):
 
 
 class CompletionBody(OpenAIBody, SamplingParams):
-    model_config = _OPEN
+    model_config = _open(prompt="The sky is", logprobs=3)
 
     prompt: Prompts = None
     prompt_token_ids: Prompts = Field(None, description="overrides prompt")
 
 
 class ChatBody(OpenAIBody, ChatParams):
-    model_config = _OPEN
+    model_config = _open(messages=[{"role": "user", "content": "Hello"}], max_tokens=16, logprobs=True)
 
     messages: Messages | None = None
     prompt_token_ids: TokenIds | None = Field(None, description="overrides messages")
 
 
 class GenerateParams(SamplingParams):
-    model_config = _OPEN
+    model_config = _open(max_tokens=16, logprobs=0)
 
 
 class GenerateBody(StreamableBody):
@@ -70,11 +74,11 @@ class GenerateBody(StreamableBody):
 
 
 class ScoreBody(Body, ScoreRequest):
-    model_config = _OPEN
+    model_config = _open(context="The sky is", continuations=[" blue", " green"])
 
 
 class TokenizeBody(Body, ChatOptions):
-    model_config = _OPEN
+    model_config = _open(prompt="The sky")
 
     prompt: Text | None = Field(None, max_length=MOST_TOKENIZED)
     messages: Messages | None = None

@@ -3,7 +3,7 @@
 from importlib.resources import files
 from typing import Any
 
-from fastapi.responses import HTMLResponse, PlainTextResponse, Response
+from fastapi.responses import HTMLResponse, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from logitd.errors import InvalidRequestError
@@ -18,11 +18,12 @@ def add_info_routes(router: Router) -> None:
     app, service = router.app, router.service
     frontend, tokenizer = service.frontend, service.frontend.tokenizer
 
-    @app.get("/", response_class=HTMLResponse, openapi_extra=_NO_KEY)
+    @app.get("/", response_class=Response, responses={200: {"content": {"text/html": {}}}}, openapi_extra=_NO_KEY)
     def page() -> Response:
         """A page that shows a text's or a chat's logprobs."""
         return HTMLResponse((files("logitd.server") / "static" / "index.html").read_bytes())
 
+    @app.head("/health", include_in_schema=False)
     @app.get("/health", openapi_extra=_NO_KEY)
     async def health() -> schemas.Status:
         """503 when the engine has died or hangs; 200 otherwise, however busy it is."""
@@ -30,7 +31,7 @@ def add_info_routes(router: Router) -> None:
             raise fault
         return schemas.Status(status="ok")
 
-    @app.get("/metrics", response_class=PlainTextResponse)
+    @app.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
     async def metrics() -> Response:
         """Prometheus metrics."""
         return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)

@@ -106,19 +106,19 @@ class TestFaults:
 
 
 def test_sigterm_finishes_running_requests_up_to_the_deadline(checkpoints):
-    flags = ("--shutdown-timeout", 2, "--no-enable-logprob")
+    flags = ("--shutdown-timeout", 3, "--no-enable-logprob")
     with Server(checkpoints / "0", *flags, program=FAULTS, env={"LOGITD_API_KEY": "one, two"}) as server:
         server.refusal(PATH, 401, prompt="a")
         server.key, server.http.headers["authorization"] = "one", "Bearer two"
         assert "--enable-logprob" in server.refusal(PATH, prompt="a", logprobs=0)["message"]
 
         with (
-            server.send(PATH, **SLOW, max_tokens=12) as short,
+            server.send(PATH, **SLOW, max_tokens=24) as short,
             server.send(PATH, **SLOW, max_tokens=8000, stream=True) as long,
         ):
             server.wait_for(sequences_running=2)
             server.process.send_signal(signal.SIGTERM)
-            assert json.load(reply_on(short))["usage"]["completion_tokens"] == 12
+            assert json.load(reply_on(short))["usage"]["completion_tokens"] == 24
             assert events(reply_on(long).read())[-1]["error"]["code"] == "shutting_down"
         assert server.process.wait(30) == 0
         assert "Traceback" not in server.log

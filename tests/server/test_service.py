@@ -9,6 +9,7 @@ import uuid
 import pytest
 
 from logitd.engine.frontend.params import SamplingParams
+from logitd.server import schemas
 from logitd.server.bodies import CompletionBody
 from logitd.server.logs import Logs
 from logitd.server.replies import CompletionReply
@@ -100,6 +101,22 @@ def test_metrics_count_a_request(server):
     assert gain["inter_token_latency_seconds_count"] == 8 and gain["cached_prompt_tokens_total"] >= 19
     assert gain['requests_total{route="/v1/completions",status="200"}'] == 2
     assert server.metrics()["prefix_cache_hit_ratio"] > 0
+
+
+@pytest.mark.parametrize("form", ["json", "base64"])
+def test_full_replies_have_the_documented_fields_and_no_others(server, form):
+    options = {"logprobs_format": form, "return_entropy": True}
+    sampling = {"max_tokens": 2, "prompt_logprobs": 1, **options}
+    openai = {"return_token_ids": True, **sampling}
+    item = {"continuations": ["a b"], "logprob_token_ids": [5]}
+    for schema, reply in (
+        (schemas.Completion, server.complete("a b", echo=True, logprobs=1, **openai)),
+        (schemas.ChatCompletion, server.chat("a", logprobs=True, top_logprobs=1, **openai)),
+        (schemas.Generated, server.post("/inference/v1/generate", token_ids=[5, 6], sampling_params=sampling)),
+        (schemas.Scores, server.post("/v1/logprobs", **item, top_logprobs=1, **options)),
+        (schemas.Scores, server.post("/v1/logprobs", items=[item], **options)),
+    ):
+        assert schema.model_validate(reply, strict=True).model_dump(exclude_unset=True) == reply
 
 
 def test_schemathesis_finds_no_server_error_and_no_undocumented_reply(guarded, tmp_path):

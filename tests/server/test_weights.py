@@ -41,7 +41,7 @@ def test_bad_updates_change_nothing(guarded, checkpoints, tmp_path):
 
 @pytest.mark.parametrize("mode", ["abort", "keep"])
 def test_pausing_a_running_request(trained, mode):
-    body = {"prompt": IDS, "max_tokens": 1500, "ignore_eos": True}
+    body = {"prompt": IDS, "max_tokens": 3000, "ignore_eos": True}
     with trained.send("/v1/completions", **body) as connection:
         trained.wait_for(sequences_running=1)
         assert trained.http.post("/pause", params={"mode": mode}).status_code == 200
@@ -53,7 +53,7 @@ def test_pausing_a_running_request(trained, mode):
     else:
         old, new = only["weight_versions"]
         assert only["finish_reason"] == "length" and old == {"first_token": 0, "version": version - 1}
-        assert new["version"] == version and 0 < new["first_token"] < 1500
+        assert new["version"] == version and 0 < new["first_token"] < 3000
 
 
 def test_resetting_the_prefix_cache(guarded):
