@@ -38,12 +38,13 @@ def _word(text: bytes) -> int:
     return int.from_bytes(text, "little")
 
 
-_NULL, _ZERO, _SMALL, _ASCII = _word(b"null"), _word(b"0.0"), _word(b"0.000000"), _word(b"00000000")
+_NULL, _SMALL, _ASCII = _word(b"null"), _word(b"0.000000"), _word(b"00000000")
 _COMMA, _MINUS, _POINT, _E = b",-.e"
 _LOWEST_POWER = -50
 _POWERS = np.array([float(f"1e{power}") for power in range(_LOWEST_POWER, 60)])
 _FLOOR_BITS = int(np.float32(-FLOOR).view(np.int32))
 _INFINITY_BITS = 0x7F800000
+_BATCH = 128  # Alternatives whose digits are found in one loop, ahead of their entries.
 
 
 @intrinsic
@@ -91,36 +92,39 @@ def _write_int(at: int, number: int) -> int:
 
 
 @register_jitable(forceinline=True)
-def _write_float(at: int, bits: int) -> int:
-    """Write the float32 with these bits, in the fewest of 7, 8 or 9 digits that read back as it."""
-    magnitude = bits & 0x7FFFFFFF
-    if magnitude > _INFINITY_BITS:
+def _decimal(bits: int) -> tuple[int, int]:
+    """Round a float32 to the fewest of 7, 8 or 9 digits that read back as it. No branches, so that loops vectorise.
+
+    Returns the eight digits after the first, as `_eight_digits` does, and 16 * exponent + the first digit.
+    """
+    magnitude = min(bits & 0x7FFFFFFF, _FLOOR_BITS if bits < 0 else _INFINITY_BITS - 1)
+    value = _float(magnitude)
+    exponent: int = ((int(np.float64(value).view(np.int64)) >> 52) - 1023) * 78913 >> 18  # log10(2) is 78913 / 2**18.
+    exponent = exponent if value else 0
+    exponent += value >= _POWERS[np.uint64(exponent + 1 - _LOWEST_POWER)]
+    scale = _POWERS[np.uint64(8 - exponent - _LOWEST_POWER)]
+    scaled = value * scale  # Nine digits stand before its point.
+    # The gap below a float is never wider than the gap above, and 0.499 leaves room for the reader's own rounding.
+    reach = (value - _float(magnitude - 1)) * 0.499 * scale
+    seven, eight, rounded = np.rint(scaled * 0.01) * 100, np.rint(scaled * 0.1) * 10, np.rint(scaled)
+    rounded = eight if abs(eight - scaled) < reach else rounded
+    rounded = seven if abs(seven - scaled) < reach else rounded
+    exponent += rounded >= 1e9
+    number = int(np.int32(1e8 if rounded >= 1e9 else rounded))
+    first = number * 1441151881 >> 57
+    return _eight_digits(number - first * 10**8), 16 * exponent + first
+
+
+@register_jitable(forceinline=True)
+def _write_float(at: int, bits: int, digits: int, lead: int) -> int:
+    """The last two are `_decimal(bits)`."""
+    if bits & 0x7FFFFFFF > _INFINITY_BITS:
         _store(at, _NULL)
         return at + 4
     _store(at, _MINUS)
     at += bits < 0
-    magnitude = min(magnitude, _FLOOR_BITS if bits < 0 else _INFINITY_BITS - 1)
-    value = _float(magnitude)
-    if value == 0:
-        _store(at, _ZERO)
-        return at + 3
-
-    exponent: int = ((int(np.float64(value).view(np.int64)) >> 52) - 1023) * 78913 >> 18  # log10(2) is 78913 / 2**18.
-    exponent += value >= _POWERS[exponent + 1 - _LOWEST_POWER]
-    scale = _POWERS[8 - exponent - _LOWEST_POWER]
-    scaled = value * scale  # Nine digits stand before its point.
-    # The gap below a float is never wider than the gap above, and 0.499 leaves room for the reader's own rounding.
-    reach = (value - _float(magnitude - 1)) * 0.499 * scale
-    seven, eight, number = int(scaled * 0.01 + 0.5) * 100, int(scaled * 0.1 + 0.5) * 10, int(scaled + 0.5)
-    number = eight if abs(eight - scaled) < reach else number
-    number = seven if abs(seven - scaled) < reach else number
-    if number >= 10**9:
-        number, exponent = 10**8, exponent + 1
-
-    first = number * 1441151881 >> 57
-    digits = _eight_digits(number - first * 10**8)
     length: int = 8 - (leading_zeros(digits) >> 3)  # Of the digits after the first, without trailing zeros.
-    first, digits = first + _ASCII, digits + _ASCII
+    exponent, first, digits = lead >> 4, (lead & 15) + _ASCII, digits + _ASCII
     if -5 <= exponent < 0:
         _store(at, _SMALL)
         _store(at + 1 - exponent, first)
@@ -136,6 +140,12 @@ def _write_float(at: int, bits: int) -> int:
         _store(at, _E)
         at = _write_int(at + 1, exponent)
     return at
+
+
+@register_jitable
+def _decimals(values: Any, digits: Any, leads: Any) -> None:
+    for index in range(len(values)):
+        digits[index], leads[index] = _decimal(values[index])
 
 
 @register_jitable
@@ -195,16 +205,22 @@ def write_rows(
     alternative, closing, blank, keyed = program[0, 0], program[0, 1], program[0, 2], program[0, 3]
     best = np.empty((groups, 2), np.int32)
     row, slot = divmod(cursor, count + 2)
-    compared = -1
+    digits, leads = np.empty(_BATCH, np.int64), np.empty(_BATCH, np.int64)
+    compared, batched = -1, False
     while row < len(rows):
         if at - begin > room:
             return at - begin, row * (count + 2) + slot
         token, bits, rank, step = rows[row, 0], rows[row, 1], rows[row, 2], 1
-        entry, comma = slot, row > 0
+        entry, comma, place = slot, row > 0, -1
         slot += 1
         if entry > count:
             step, comma = closing, False
         elif entry:
+            place = (entry - 1) % _BATCH
+            if not (place and batched):
+                batch = values_at + entry - 1 - place
+                _decimals(rows[row, batch : min(batch + _BATCH, values_at + count)], digits, leads)
+                batched = True
             actual, token = token, rows[row, ids_at + entry - 1] if ids_at else entry - 1
             if token < 0 or (keyed and token == actual):
                 continue
@@ -219,7 +235,7 @@ def write_rows(
                 compared = row
             if best[twins[token], 0] != entry:
                 continue
-            bits = best[twins[token], 1]
+            bits, place = best[twins[token], 1], -1
 
         _store(at, _COMMA)
         at += comma
@@ -232,7 +248,9 @@ def write_rows(
             if field == Field.END:
                 break
             if field == Field.VALUE or field == Field.ENTROPY:
-                at = _write_float(at, bits if field == Field.VALUE else rows[row, 3])
+                value = bits if field == Field.VALUE else rows[row, 3]
+                decimal = _decimal(value) if place < 0 else (digits[place], leads[place])
+                at = _write_float(at, value, decimal[0], decimal[1])
             elif field == Field.ID or field == Field.RANK:
                 at = _write_int(at, token if field == Field.ID else rank)
             elif field != Field.NOTHING:

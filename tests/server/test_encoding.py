@@ -35,9 +35,12 @@ def read(value):
 
 
 def written(floats):
-    rows = np.zeros(len(floats), ScoreSpec().dtype)
-    rows["logprob"] = floats
-    return bytes(Document(RowList(table_of(["a"]), Layout("$value"), rows)))
+    """The floats as a JSON list, in which actual tokens and alternatives have the same digits."""
+    column, row = np.zeros(len(floats), ScoreSpec().dtype), np.zeros(1, ScoreSpec(k=len(floats)).dtype)
+    column["logprob"] = row["top_logprobs"] = floats
+    text = bytes(Document(RowList(table_of(["a"]), Layout("$value"), column)))
+    assert bytes(Document(RowList(table_of(["a"]), Layout("", "$value"), row))) == text
+    return text
 
 
 def floored(value):
@@ -133,10 +136,11 @@ def test_floats_are_short_and_always_json():
 def test_one_huge_row_comes_in_bounded_pieces():
     size = 60_000
     rows = np.zeros(1, ScoreSpec(k=size).dtype)
-    rows["top_ids"], rows["rank"] = np.arange(size), 1
+    rows["top_ids"], rows["top_logprobs"], rows["rank"] = np.arange(size), -np.arange(size) / 8, 1
     pieces = list(Document(LogprobWriter(table_of([f"token {i}" for i in range(size)])).prompt(rows)))
     assert len(pieces) > 4 and max(map(len, pieces)) < 2 * PIECE_BYTES
-    assert list(json.loads(b"".join(pieces))[0]) == [str(i) for i in range(size)]
+    [row] = json.loads(b"".join(pieces))
+    assert [(key, entry["logprob"]) for key, entry in row.items()] == [(str(i), -i / 8) for i in range(size)]
 
 
 @pytest.mark.parametrize("token", [-1, 1])
