@@ -1,6 +1,6 @@
 """Kernels that fill the cache, and attend over it.
 
-The cache is [kv_heads, slots, 2, head_dim], followed by slack so that a last vector may overhang.
+The cache is [kv_heads, slots, 2, head_dim], followed by slack so that a last panel may overhang.
 """
 
 import numpy as np
@@ -74,7 +74,7 @@ def rotate_and_store(
 
 
 def scratch_floats(queries: int, dim: int) -> int:
-    return (TILE_ROWS + 4) * BLOCK + -(-dim // PANEL) * PANEL * 2 * (BLOCK + queries) + 2 * LANES * queries
+    return (TILE_ROWS + 4) * BLOCK + -(-dim // PANEL) * PANEL * (BLOCK + 2 * queries) + 2 * LANES * queries
 
 
 def attend(
@@ -114,11 +114,14 @@ def attend(
     panels = (dim + PANEL - 1) // PANEL
     offsets = retype(scores + TILE_ROWS * BLOCK, np.int64)  # [BLOCK]
     keys = scores + (TILE_ROWS + 4) * BLOCK  # [dim, BLOCK]
-    values = keys + panels * PANEL * BLOCK  # [panels, BLOCK, PANEL]
-    sums = values + panels * PANEL * BLOCK  # [panels, count, PANEL]
+    sums = keys + panels * PANEL * BLOCK  # [panels, count, PANEL]
     queries = sums + panels * PANEL * count  # [count, panels * PANEL]
     states = queries + panels * PANEL * count  # [count, 2, LANES]: the peak score, and the weights' sum by lane.
 
+    reach = window if window else end
+    first_block = max(0, position - reach + 1) // BLOCK * BLOCK
+    for key in range(first_block, min(end, first_block + BLOCK)):
+        _prefetch_slot(head_cache, slots[key], dim)
     for query in range(count):
         source = qkv + ((start + query // group) * (heads + 2 * kv_heads) + kv_head * group + query % group) * dim
         for index in range(0, panels * PANEL, LANES):
@@ -128,9 +131,8 @@ def attend(
         store(states + 2 * LANES * query, -1e30)
         store(states + (2 * LANES * query + LANES), 0.0)
 
-    reach = window if window else end
-    for block in range(max(0, position - reach + 1) // BLOCK * BLOCK, end, BLOCK):
-        _gather_block(head_cache, slots + block, end - block, dim, offsets, keys, values)
+    for block in range(first_block, end, BLOCK):
+        _gather_keys(head_cache, slots + block, end - block, dim, offsets, keys)
         for first in range(max(0, block - position) * group, count, TILE_ROWS):
             rows = min(TILE_ROWS, count - first)
             multiply(rows, queries + first * panels * PANEL, panels * PANEL, keys, dim, scores, False)
@@ -145,7 +147,7 @@ def attend(
             seen = min(BLOCK, position + (first + rows - 1) // group + 1 - block)
             for panel in range(panels):
                 target = sums + (panel * count + first) * PANEL
-                multiply(rows, scores, BLOCK, values + panel * BLOCK * PANEL, seen, target, True)
+                multiply(rows, scores, BLOCK, head_cache + (dim + panel * PANEL), seen, target, True, offsets)
 
     for query in range(count):
         weight = splat(1.0 / total(load(states + (2 * LANES * query + LANES))))
@@ -156,19 +158,21 @@ def attend(
 
 
 @inlined
-def _gather_block(
-    cache: Pointer, slots: Pointer, left: int, dim: int, offsets: Pointer, keys: Pointer, values: Pointer
+def _prefetch_slot(cache: Pointer, slot: int, dim: int) -> None:
+    for index in range(0, 2 * dim, 2 * LANES):
+        prefetch(cache + (slot * 2 * dim + index))
+
+
+@inlined
+def _gather_keys(
+    cache: Pointer, slots: Pointer, left: int, dim: int, offsets: Pointer, keys: Pointer
 ) -> None:
-    """Copy the next block of the `left` positions to float32, with the keys transposed."""
+    """Find the next block of the `left` positions in the cache, and copy its keys, transposed."""
     for first in range(0, min(left, BLOCK), LANES):
         for key in range(first, first + LANES):
-            offset = offsets[key] = slots[min(key, left - 1)] * 2 * dim
+            offsets[key] = slots[min(key, left - 1)] * 2 * dim
             if key + BLOCK < left:
-                for index in range(0, 2 * dim, 2 * LANES):
-                    prefetch(cache + (slots[key + BLOCK] * 2 * dim + index))
-            for index in range(0, dim, LANES):
-                place = values + ((index // PANEL * BLOCK + key) * PANEL + index % PANEL)
-                store(place, load(cache + (offset + dim + index)))
+                _prefetch_slot(cache, slots[key + BLOCK], dim)
         for index in range(0, dim, LANES):
             transpose(cache + index, offsets + first, keys + (index * BLOCK + first))
 

@@ -15,7 +15,7 @@ from logitd.engine.backends.base import Attention, Backend, Batch, Controls, Lin
 from logitd.engine.backends.cpu import attention, dense, head
 from logitd.engine.backends.cpu.operations import Operation, operation
 from logitd.engine.backends.cpu.tiles import HAS_BFLOAT16_DOT, PANEL, TILE_ROWS
-from logitd.engine.backends.cpu.vectors import FEATURES, IS_X86, LANES
+from logitd.engine.backends.cpu.vectors import FEATURES, IS_X86
 from logitd.engine.backends.cpu.workers import Workers
 
 _HUGE_PAGE = 2 << 20
@@ -68,7 +68,7 @@ class CpuBackend(Backend):
 
     def new_cache(self, slots: int, kv_heads: int, head_dim: int) -> Tensor:
         shape = (kv_heads, slots, 2, head_dim)
-        return self.empty(math.prod(shape) + LANES, dtype=self.cache_dtype)[:-LANES].view(shape)
+        return self.empty(math.prod(shape) + PANEL, dtype=self.cache_dtype)[:-PANEL].view(shape)
 
     def embed(self, table: Linear, token_ids: Tensor, out: Tensor) -> None:
         layout = (table.in_features, table.weight.shape[1], self._paired)

@@ -40,10 +40,11 @@ _PAIRS = ir.VectorType(_BFloat(), 2 * LANES)
 
 @primitive(types.void)
 def multiply(builder: Any, rows: Any, *operands: Any) -> None:
-    """multiply(rows, a, a_stride, b, depth, c, accumulate[, ahead, period]): c[rows, PANEL] (+)= a @ b.
+    """multiply(rows, a, a_stride, b, depth, c, accumulate[, offsets | ahead, period]): c[rows, PANEL] (+)= a @ b.
 
     Each output is one running sum in order of depth, so it cannot depend on `rows`, which is 1 to TILE_ROWS.
-    Meanwhile memory is prefetched from `ahead`, one byte for every `period` bytes of `b`.
+    With `offsets`, row i of `b` starts at `b + offsets[i]`.
+    With `ahead`, memory is prefetched from there meanwhile, one byte for every `period` bytes of `b`.
     When `a` is bfloat16 the processor's dot instruction is used, and `b` is [depth / 2, PANEL, 2].
     """
     done = builder.append_basic_block("done")
@@ -59,7 +60,8 @@ def multiply(builder: Any, rows: Any, *operands: Any) -> None:
 
 
 def _emit_tile(builder: Any, rows: int, vectors: int, part: Any, *operands: Any) -> None:
-    (a, a_stride, b, depth, c, accumulate, *ahead), kinds = zip(*operands, strict=True)
+    (a, a_stride, b, depth, c, accumulate, *extras), kinds = zip(*operands, strict=True)
+    offsets, ahead = (extras[0], None) if len(extras) == 1 else (None, extras)
     paired = kinds[0].dtype == BFLOAT16
     steps = builder.lshr(depth, I64(1)) if paired else depth
 
@@ -76,10 +78,9 @@ def _emit_tile(builder: Any, rows: int, vectors: int, part: Any, *operands: Any)
             builder.store(emit_load(builder, output, types.float32), running)
 
     def step(index: Any, lone: bool = False) -> None:
-        columns = [
-            emit_load(builder, at(b, index, PANEL, v * LANES), None if paired else kinds[2].dtype)
-            for v in range(vectors)
-        ]
+        b_row = at(b, index, PANEL) if offsets is None else at(b, builder.load(at(offsets, index, 1)), 1)
+        element = None if paired else kinds[2].dtype
+        columns = [emit_load(builder, builder.gep(b_row, [I64(v * LANES)]), element) for v in range(vectors)]
         for a_row, row in zip(a_rows, sums, strict=True):
             place = at(a_row, index, 2 if paired else 1)
             if lone:
