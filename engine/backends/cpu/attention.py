@@ -164,9 +164,7 @@ def _prefetch_slot(cache: Pointer, slot: int, dim: int) -> None:
 
 
 @inlined
-def _gather_keys(
-    cache: Pointer, slots: Pointer, left: int, dim: int, offsets: Pointer, keys: Pointer
-) -> None:
+def _gather_keys(cache: Pointer, slots: Pointer, left: int, dim: int, offsets: Pointer, keys: Pointer) -> None:
     """Find the next block of the `left` positions in the cache, and copy its keys, transposed."""
     for first in range(0, min(left, BLOCK), LANES):
         for key in range(first, first + LANES):
