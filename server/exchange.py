@@ -92,11 +92,13 @@ class Exchange(Response):
             service.metrics.first_token.observe(now - self._arrived_at)
             service.logs.trace("scheduled", self._id, scheduled_at)
             service.logs.trace("first_token", self._id, now)
+        if job.done or (self._reply.streamed and not self._advanced_at):
+            self._progress.set()
+        elif self._reply.streamed:
+            service.due.add(self._progress)
         self._advanced_at = now
         self._reply.head["system_fingerprint"] = fingerprint
         service.charge(self, self._held_bytes(self._reply) + self._sending_bytes)
-        if self._reply.streamed or job.done:
-            self._progress.set()
 
     async def _serve_until_interrupted(self, scope: Scope, receive: Receive) -> None:
         listener = None

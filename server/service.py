@@ -20,6 +20,10 @@ from logitd.server.settings import MIB, ServerSettings
 if TYPE_CHECKING:
     from logitd.server.exchange import Exchange
 
+# Over all streams. Writing more would take the GIL from the engine, so beyond this, chunks carry several tokens.
+_MOST_CHUNKS_PER_SECOND = 8000
+_TIMER_RESOLUTION = 0.001
+
 
 class Service:
     """Apart from `parse` and `_deliver`, everything here runs on the event loop."""
@@ -40,6 +44,9 @@ class Service:
 
         self.charges: dict[Exchange, int] = {}  # Bytes, for each open exchange.
         self.waiting: set[Exchange] = set()
+        self.due: set[asyncio.Event] = set()  # Of streams with tokens to send.
+        self._next_wake = 0.0
+        self._wake_timer: asyncio.TimerHandle | None = None
         self._charged = 0
         self._budget = int(settings.max_result_memory_mib * MIB)
         self._loop: asyncio.AbstractEventLoop
@@ -110,6 +117,19 @@ class Service:
         for job in absorb(updates):
             if job.waiter:
                 job.waiter.advance(now, fingerprint)
+        if self.due and not self._wake_timer:
+            wait = self._next_wake - time.monotonic()
+            if wait < _TIMER_RESOLUTION:
+                self._wake_streams()
+            else:
+                self._wake_timer = self._loop.call_later(wait, self._wake_streams)
+
+    def _wake_streams(self) -> None:
+        self._wake_timer = None
+        self._next_wake = time.monotonic() + len(self.due) / _MOST_CHUNKS_PER_SECOND
+        for progress in self.due:
+            progress.set()
+        self.due.clear()
 
     def _out_of_memory(self) -> OverloadedError:
         return OverloadedError("the server's memory for results is full (--max-result-memory-mib)")
