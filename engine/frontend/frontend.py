@@ -149,7 +149,6 @@ class Frontend:
         return job
 
     def _sampling(self, params: GenerationParams, stop_ids: frozenset[int]) -> Sampling:
-        self.inputs.id_set(list(params.logit_bias), "logit_bias")
         bad_words = self.tokenizer.bad_word_ids(params.bad_words) if params.bad_words else ()
         allowed = None
         if params.allowed_token_ids is not None:
@@ -165,7 +164,7 @@ class Frontend:
             repetition_penalty=params.repetition_penalty,
             frequency_penalty=params.frequency_penalty,
             presence_penalty=params.presence_penalty,
-            logit_bias=params.logit_bias,
+            logit_bias=self.inputs.bias(params.logit_bias),
             allowed_token_ids=allowed,
             bad_words=bad_words,
             min_tokens=min(params.min_tokens, self.engine.max_model_len),

@@ -1,7 +1,7 @@
 """Texts, conversations and id lists become token ids that the engine can trust."""
 
 import reprlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -57,6 +57,19 @@ class Inputs:
     def id_set(self, ids: Any, field: str) -> list[int]:
         """The same, for the fields that name some of the vocabulary."""
         return [] if ids is None else self.ids(ids, field, self._tokenizer.vocab_size)
+
+    def bias(self, given: Any, field: str = "logit_bias") -> dict[int, float]:
+        """JSON spells the ids as strings."""
+        if not isinstance(given, Mapping) or len(given) > self._tokenizer.vocab_size:
+            raise InvalidRequestError(f"{field} must be an object with at most one entry per token id", field)
+        try:
+            bias = {int(key) if isinstance(key, str) else key: float(value) for key, value in given.items()}
+        except (TypeError, ValueError, OverflowError):
+            raise InvalidRequestError(f"{field} must map token ids to numbers", field) from None
+        for value in bias.values():
+            if not -100 <= value <= 100:
+                raise InvalidRequestError(f"{field} holds {value}, but a bias runs from -100 to 100", field)
+        return dict(zip(self.ids(list(bias), field), bias.values(), strict=True))
 
     def text(self, text: str, field: str, add_special_tokens: bool = True) -> list[int]:
         """Encode a text of any length."""

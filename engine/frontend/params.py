@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, SkipValidation, model_validator
 
 from logitd.engine.config import LogprobsMode
 from logitd.engine.frontend.fields import Count, Int, LogprobsFormat, Objects, RequestModel, Text, TokenIds
@@ -77,7 +77,7 @@ class GenerationParams(CommonOptions):
     repetition_penalty: float = Field(default=1.0, ge=0.001, le=1000)
     frequency_penalty: float = Field(default=0.0, ge=-2, le=2)
     presence_penalty: float = Field(default=0.0, ge=-2, le=2)
-    logit_bias: dict[Int, Annotated[float, Field(ge=-100, le=100)]] = Field(default_factory=dict)
+    logit_bias: SkipValidation[dict[int, float]] = Field(default_factory=dict, description="from -100 to 100")
     allowed_token_ids: TokenIds | None = None
     bad_words: list[Phrase] = Field(default_factory=list, max_length=1024, fail_fast=True)
     seed: Int | None = Field(default=None, ge=-(2**63), lt=2**64, description="-1 is none, as in vLLM")

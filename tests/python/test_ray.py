@@ -86,6 +86,12 @@ def test_replicas_answer_as_one_server_and_outlive_a_kill(cluster):
             assert post({"prompt": [-1]}).json()["error"]["param"] == "prompt"
             assert http.get("/v1/models", headers={"authorization": "Bearer wrong"}).status_code == 401
 
+            endless = {"prompt": "A", "max_tokens": 8000, "n": 64, "ignore_eos": True, "stream": True}
+            with http.stream("POST", "/v1/completions", json=endless) as reply:
+                next(reply.iter_lines())
+            # Each scrape reaches either replica.
+            wait_until(lambda: all("logitd_running_sequences 0.0" in http.get("/metrics").text for _ in range(20)), 10)
+
             victim, _ = workers("ServeReplica:default:Replica")
             victim.send_signal(signal.SIGKILL)
             assert [comparable(post(body).json()) for body in bodies] == expected

@@ -48,9 +48,9 @@ def test_a_sample_scored_again_has_the_same_bits(llm):
 
 
 def test_without_a_context_the_first_token_has_no_prediction(llm):
-    output = llm.score(continuations=["The sky is", [5]])
-    text, lone = output.results
-    assert (output.context_tokens, text.ranks[0], lone.logprob) == (0, -1, 0)
+    output = llm.score(continuations=["The sky is"])
+    [text] = output.results
+    assert (output.context_tokens, text.ranks[0]) == (0, -1)
     assert text.logprob == pytest.approx(llm.score("The", [" sky is"]).results[0].logprob)
     assert json.loads(json.dumps(output.to_dict(), allow_nan=False))["results"][0]["logprobs"][0] is None
 

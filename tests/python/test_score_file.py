@@ -88,7 +88,7 @@ def test_a_bad_line_fails_alone(run):
         b"{oops": "not JSON",
         b'{"model": "other", "continuations": [[5]]}': "--model is",
         '{"continuations": ["é"]}'.encode("cp1252"): "save the file as UTF-8",
-        b'{"id": "x", "continuations": [[-1]]}': "continuations holds -1",
+        b'{"id": "x", "continuations": [[5, -1]]}': "continuations holds -1",
         b'{"continuations": ["' + b"a" * (17 << 20) + b'"]}': "over 16 MiB",
     }
     data = [LINES[1], b"", *bad, LINES[1]]

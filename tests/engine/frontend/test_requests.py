@@ -33,7 +33,7 @@ def chat(frontend=None, messages=HELLO, prompt_token_ids=None, **fields):
 
 
 def score(frontend=None, **fields):
-    default = {} if "items" in fields else {"continuations": [" is"]}
+    default = {} if "items" in fields else {"continuations": [" is blue"]}
     return (frontend or variant()).score(ScoreRequest(**default | fields))
 
 
@@ -58,7 +58,7 @@ def refusal(request, *args, **fields):
         "seed": [2**64],
         "stop": ["", ["a"] * 65, [1], "\ud800"],
         "bad_words": [[" "], "word"],
-        "logit_bias": [{"a": 1}, {1: 101}, [1]],
+        "logit_bias": [{"a": 1}, {1: 101}, {1: "nan"}, {1: None}, {1.5: 1}, [1], dict.fromkeys(range(V + 1), 0)],
         "allowed_token_ids": [[], 3, "12"],
         "truncate_prompt_tokens": [0, -2],
         "logprobs_mode": ["cooked"],
@@ -80,8 +80,8 @@ def test_every_id_field_is_checked(bad):
     assert refusal(score, context=[bad]).param == "context"
     assert refusal(score, continuations=[[5, bad]]).param == "continuations"
     assert refusal(score, logprob_token_ids=[bad]).param == "logprob_token_ids"
-    assert refusal(score, context="A", logprob_token_ids=[[[bad]]]).param == "logprob_token_ids"
-    assert refusal(score, items=[{"continuations": [[bad]]}]).param == "items[0].continuations"
+    assert refusal(score, context="A", logprob_token_ids=[[[1], [bad]]]).param == "logprob_token_ids"
+    assert refusal(score, items=[{"continuations": [[5, bad]]}]).param == "items[0].continuations"
 
 
 def test_the_three_counts_share_one_ceiling():
@@ -137,6 +137,7 @@ def test_limits():
         ({"context": "The", "continuations": [" sky", ""]}, "continuations"),
         ({"context": "The", "continuations": [[]]}, "continuations"),
         ({"continuations": []}, "continuations"),
+        ({"continuations": [" yes", " no"]}, "continuations"),
         ({"continuations": "text"}, "continuations"),
         ({"continuations": None}, "continuations"),
         ({"continuations": [5, 6]}, "continuations"),
@@ -146,7 +147,7 @@ def test_limits():
         ({"items": [], "context": "a"}, "items"),
         ({"items": ["a"]}, "items"),
         ({"temperature": 0}, "temperature"),
-        ({"context": "The sky", "logprob_token_ids": [[[1], [2]]]}, "logprob_token_ids"),
+        ({"context": "The sky", "logprob_token_ids": [[[1]]]}, "logprob_token_ids"),
     ],
 )
 def test_bad_scoring_requests(fields, param):
