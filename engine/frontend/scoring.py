@@ -145,7 +145,7 @@ class Scoring(Job):
                 shared = _shared_length(context, ids)
                 if shared == len(ids):
                     raise InvalidRequestError(f"continuations[{index}] is empty", field)
-                if len(ids) + len(ending) == 1:  # Its sum would be 0, which reads as certain.
+                if not context and len(ids + ending) == 1:  # Its sum would be 0, which reads as certain.
                     raise InvalidRequestError(f"continuations[{index}] is one token, so it needs a context", field)
                 rest = self._inputs.ids(self._inputs.fit(ids + ending, field)[shared:], field)
                 sequences.append(context[:shared] + rest)  # The context's integer objects are shared.

@@ -57,7 +57,7 @@ def _score(settings: ScoreSettings, config: EngineConfig, limits: Limits, stack:
             bar.set_postfix_str(f"line {record.line.number}, {failed} failed", refresh=False)
             bar.update(record.line.end - bar.n)
     resumed = f" after line {mark.number}" if mark else ""
-    print(f"Scored {scored} lines{resumed}; {failed} failed. Output: {output}", file=sys.stderr)
+    print(f"Lines{resumed}: {scored} scored, {failed} failed. Output: {output}", file=sys.stderr)
     return 0 if scored or mark else 1
 
 

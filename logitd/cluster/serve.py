@@ -115,7 +115,7 @@ class Router:
         except RayError:
             return HttpError(503, "the replica with this request was lost; send it again").response()
         response = StreamingResponse((message.get("body", b"") async for message in messages), start["status"])
-        response.raw_headers = start["headers"]
+        response.raw_headers = [pair for pair in start["headers"] if pair[0] != b"x-request-id"]  # Ray's proxy adds it.
         return response
 
     def _affinity(self, body: bytearray) -> str:

@@ -83,6 +83,7 @@ def test_replicas_answer_as_one_server_and_outlive_a_kill(cluster):
             assert all(reply["usage"]["prompt_tokens_details"]["cached_tokens"] >= 299 for reply in again)
             chunks = events(post(bodies[0] | {"stream": True}).content)
             assert "".join(chunk["choices"][0]["text"] for chunk in chunks) == expected[0]["choices"][0]["text"]
+            assert http.get("/health", headers={"x-request-id": "r1"}).headers["x-request-id"] == "r1"
             assert post({"prompt": [-1]}).json()["error"]["param"] == "prompt"
             assert http.get("/v1/models", headers={"authorization": "Bearer wrong"}).status_code == 401
 
@@ -90,7 +91,7 @@ def test_replicas_answer_as_one_server_and_outlive_a_kill(cluster):
             with http.stream("POST", "/v1/completions", json=endless) as reply:
                 next(reply.iter_lines())
             # Each scrape reaches either replica.
-            wait_until(lambda: all("logitd_running_sequences 0.0" in http.get("/metrics").text for _ in range(20)), 10)
+            wait_until(lambda: all("logitd_sequences_running 0.0" in http.get("/metrics").text for _ in range(20)), 10)
 
             victim, _ = workers("ServeReplica:default:Replica")
             victim.send_signal(signal.SIGKILL)
