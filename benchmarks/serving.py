@@ -12,24 +12,14 @@ import tempfile
 import threading
 import time
 from contextlib import contextmanager
-from pathlib import Path
 
 import psutil
 import uvloop
 
+from benchmarks.gpu_workloads import WEIGHTLESS, write_model
 from tests.support.server import Server, reply_on
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
-# A model that costs next to nothing, so that the host's work is all that is timed.
-FREE_MODEL = {
-    "model_type": "llama",
-    "vocab_size": 512,
-    "hidden_size": 32,
-    "intermediate_size": 32,
-    "num_hidden_layers": 1,
-    "num_attention_heads": 1,
-    "max_position_embeddings": 4096,
-}
 
 
 def ids(count):
@@ -87,11 +77,11 @@ async def read_streams(server, path, clients, body):
 
 
 def streams(server):
+    """On a model that costs next to nothing. 256 completion streams are the host-stream row of benchmarks.gpu."""
     completion = {"prompt": "a", "logprobs": 5}
     chat = {"prompt_token_ids": [5], "logprobs": True, "top_logprobs": 5}
     for path, body, clients, tokens in (
         (COMPLETIONS, completion, 26, 256),
-        (COMPLETIONS, completion, 256, 256),
         (CHAT, chat, 256, 256),
         (COMPLETIONS, {**completion, "logprobs": 20}, 1, 200),
         (COMPLETIONS, {**completion, "logprobs": 20}, 1, 2000),
@@ -148,7 +138,7 @@ def main():
     if streams in chosen:
         chosen.remove(streams)
         with tempfile.TemporaryDirectory() as folder:
-            (Path(folder) / "config.json").write_text(json.dumps(FREE_MODEL))
+            write_model(WEIGHTLESS, folder)
             with Server(folder, "--load-format", "dummy", "--max-num-seqs", 256) as server:
                 streams(server)
     if chosen:
