@@ -1,5 +1,6 @@
 """The engine's one thread, and the calls that other threads make to it."""
 
+import ctypes
 import logging
 import threading
 import time
@@ -48,10 +49,15 @@ class Engine:
         self._in_flight: deque[tuple[Plan, Action]] = deque()
         self._step_began: float | None = None
         # Loading happens on the engine's thread too, because thread pools and the current device are per thread.
+        self._loading = True
         ready: Future[None] = Future()
         self._thread = threading.Thread(target=self._main, args=(ready,), name="logitd-engine", daemon=True)
         self._thread.start()
-        ready.result()
+        try:
+            ready.result()
+        except BaseException:
+            self._abandon_start()
+            raise
 
     @property
     def weight_version(self) -> int:
@@ -94,11 +100,15 @@ class Engine:
 
     def update_weights(self, source: str | Path | Mapping[str, torch.Tensor]) -> None:
         """Replace all weights or none. Unless paused with "keep", this waits for the tasks already submitted."""
-        weights, digest = stage_update(self._model, source, self._runner.backend.dtype)
+        with self._inbox_lock:
+            if self._stopped:
+                raise self._stop_error()
+            model, dtype = self._model, self._runner.backend.dtype
+        weights, digest = stage_update(model, source, dtype)
 
         def load() -> None:
             self._scheduler.restart()
-            self._model.load(weights)
+            model.load(weights)
             self._scheduler.weight_version += 1
             self.fingerprint = self._fingerprint(f"{self.weight_version} {digest}")
 
@@ -110,6 +120,14 @@ class Engine:
             self._post(partial(setattr, self, "_stopped", True))
         if threading.current_thread() is not self._thread:
             self._thread.join()
+
+    def _abandon_start(self) -> None:
+        """Ctrl-C reaches only the main thread. Pass it on, or the load would go on and keep its memory for good."""
+        with self._inbox_lock:
+            if self._loading:
+                thread = ctypes.c_ulong(self._thread.ident or 0)
+                ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(KeyboardInterrupt))
+        self.close()
 
     def _post(self, action: Action) -> None:
         with self._inbox_lock:
@@ -136,7 +154,11 @@ class Engine:
     def _main(self, ready: Future[None]) -> None:
         with torch.inference_mode():
             try:
-                self._load()
+                try:
+                    self._load()
+                finally:
+                    with self._inbox_lock:
+                        self._loading = False
             except BaseException as error:
                 ready.set_exception(error)
                 return
@@ -245,5 +267,6 @@ class Engine:
         backend, release = self._runner.backend, "source"
         with suppress(PackageNotFoundError):
             release = version("logitd")
-        parts = (release, self.config.load_format, weights, backend.device.type, backend.dtype)
-        return "fp_" + blake2b(repr((*parts, backend.activation_dtype)).encode(), digest_size=6).hexdigest()
+        precision = (backend.dtype, backend.activation_dtype, backend.cache_dtype)
+        parts = (release, self.config.load_format, weights, backend.device.type, precision)
+        return "fp_" + blake2b(repr(parts).encode(), digest_size=6).hexdigest()

@@ -23,14 +23,15 @@ class Runner:
         self._model = model
         self._tile_rows = min(backend.tile_rows(layer.heads // layer.kv_heads) for layer in model.attention)
         self._inputs = backend.empty(6 * max_rows, dtype=torch.int32)
-        self._slot_table = backend.empty(lanes, model.max_model_len, dtype=torch.int32)
+        self._lanes, self._max_rows = lanes, max_rows
         self.allocate(0)
 
-    @property
-    def bytes_per_slot(self) -> int:
+    def slots_in(self, memory: int) -> int:
+        """How many slots fit in this many bytes, with the table that lists them."""
         keys_and_values = sum(2 * layer.kv_heads * layer.head_dim for layer in self._model.attention)
         hidden = self._model.hidden_size * self.backend.activation_dtype.itemsize
-        return keys_and_values * self.backend.cache_dtype.itemsize + hidden
+        slot, column = keys_and_values * self.backend.cache_dtype.itemsize + hidden, 4 * self._lanes
+        return max(memory // (slot + column), (memory - column * self._model.max_model_len) // slot)
 
     def allocate(self, slots: int) -> None:
         """Make the caches, with the padding slot besides. Final hidden states are kept too: they answer any later k."""
@@ -38,10 +39,12 @@ class Runner:
         self._replays: dict[int, Callable[[], object]] = {}
         self._caches = [backend.new_cache(slots + 1, layer.kv_heads, layer.head_dim) for layer in model.attention]
         self._hidden_cache = backend.empty(slots + 1, model.hidden_size, dtype=backend.activation_dtype)
+        longest = min(model.max_model_len, max(slots, self._max_rows))  # No sequence outgrows the cache.
+        self._slot_table = backend.empty(self._lanes, longest, dtype=torch.int32)
 
     def bucket(self, rows: int) -> int | None:
         bucket = self.backend.bucket(rows) if self._model.capturable else None
-        return bucket and min(bucket, len(self._inputs) // 6)
+        return bucket and min(bucket, self._max_rows)
 
     def launch(self, plan: Plan) -> Callable[[], None]:
         """Start a step without waiting for the device. The returned call waits, and fills the plan's jobs."""

@@ -77,6 +77,8 @@ class Scheduler:
         for task in tasks:
             if sequence := self._sequences.get(task):
                 self._emit(sequence, Update(task, None, b"", "abort"))
+        if self.idle:
+            self._waiting.clear()  # No plan will come to drop them, and a task can hold large results.
 
     def plan(self) -> Plan | None:
         """Serve decoding sequences, then the rest from the oldest, then newcomers."""

@@ -11,6 +11,7 @@ from logitd.engine.config import EngineConfig
 from logitd.engine.models.base import Model
 from logitd.engine.models.loading import load_model, read_config, weight_dtype
 from logitd.engine.plan import CONTROLS, Chunk, Draws, HeadJob, Plan
+from logitd.engine.progress import Progress
 from logitd.engine.runner import Runner
 from logitd.engine.scheduler import Capacity
 from logitd.engine.scores import ScoreSpec
@@ -47,19 +48,16 @@ def start(settings: EngineConfig, folder: Path, backend_factory: BackendFactory)
         backend.settle()
         runner = Runner(backend, model, lanes=lanes, max_rows=rows)
         slots = _cache_slots(settings, model, runner, rows)
+        max_model_len = settings.max_model_len or min(model.max_model_len, slots)
+        if max_model_len > slots:
+            raise StartupError(f"The cache holds {slots} tokens. Lower --max-model-len to that, or give it more room.")
         runner.allocate(slots)
+        _warm_up(runner, model, rows)
     except (MemoryError, torch.OutOfMemoryError) as error:
         raise StartupError(
             f"There is too little memory for {settings.model}. Free some, lower --max-num-batched-tokens, "
             "--max-num-seqs or --kv-cache-tokens, or choose a smaller model."
         ) from error
-    max_model_len = settings.max_model_len or min(model.max_model_len, slots)
-    if max_model_len > slots:
-        raise StartupError(f"The cache holds {slots} tokens. Lower --max-model-len to that, or give it more memory.")
-    if backend.slow_capture:
-        for bucket in sorted({runner.bucket(count) or rows for count in range(1, rows + 1)}, reverse=True):
-            exercise(runner, model, bucket)
-    exercise(runner, model, 1)
     return model, runner, Capacity(model.vocab_size, max_model_len, lanes, rows, slots)
 
 
@@ -79,6 +77,14 @@ def exercise(runner: Runner, model: Model, rows: int, *, head_rows: int = 1, k: 
     runner.launch(plan)()
 
 
+def _warm_up(runner: Runner, model: Model, rows: int) -> None:
+    if runner.backend.slow_capture:
+        buckets = {runner.bucket(count) or rows for count in range(1, rows + 1)}
+        for bucket in Progress(sorted(buckets, reverse=True), desc="Warming up", unit=" sizes"):
+            exercise(runner, model, bucket)
+    exercise(runner, model, 1)
+
+
 def _device(name: str) -> torch.device:
     device = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if name == "auto" else name)
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
@@ -92,7 +98,7 @@ def _cache_slots(settings: EngineConfig, model: Model, runner: Runner, rows: int
     def worst_step() -> None:
         exercise(runner, model, rows, head_rows=runner.head.chunk_rows, k=model.vocab_size)
 
-    most = runner.backend.cache_budget(worst_step, settings.gpu_memory_utilization) // runner.bytes_per_slot
+    most = runner.slots_in(runner.backend.cache_budget(worst_step, settings.gpu_memory_utilization))
     if most < 1:
         raise MemoryError
     if settings.kv_cache_tokens is None:

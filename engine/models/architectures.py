@@ -4,6 +4,7 @@ from typing import Any
 
 from logitd.engine.models.base import Model
 from logitd.engine.models.decoder import Decoder
+from logitd.engine.models.rotary import unknown_rope
 from logitd.errors import StartupError
 
 NATIVE = ("ernie4_5", "llama", "mistral", "qwen2", "qwen3")
@@ -32,6 +33,8 @@ def model_class(config: Any, name: str) -> type[Model]:
         reason = f"the {kind} architecture is not supported. Use one of {', '.join(sorted(NATIVE + HOSTED))}"
     elif (kind in NATIVE or has_experts) and config.hidden_act not in ("silu", "swish"):
         reason = f"its activation is {config.hidden_act}, and {kind} is served only with silu"
+    elif rope := unknown_rope(config):
+        reason = f"transformers does not know its RoPE type, {rope}. Use the model's original config.json"
     elif kind in NATIVE:
         return Decoder
     else:

@@ -2,7 +2,7 @@
 
 import json
 import zlib
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from hashlib import blake2b
 from pathlib import Path
 from typing import Any
@@ -11,8 +11,8 @@ import torch
 from huggingface_hub import snapshot_download
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
-from tqdm import tqdm
 
+from logitd.engine.progress import Progress
 from logitd.errors import StartupError
 
 
@@ -25,12 +25,15 @@ def locate(model: str, revision: str | None, *, weights: bool) -> Path:
         return folder
     patterns = ["*.json", "*.txt", "*.model", "*.jinja", *(["model*.safetensors"] if weights else [])]
     try:
-        return Path(snapshot_download(model, revision=revision, allow_patterns=patterns, ignore_patterns=["onnx/*"]))
+        snapshot = snapshot_download(
+            model, revision=revision, allow_patterns=patterns, ignore_patterns=["onnx/*"], tqdm_class=Progress
+        )
     except Exception as error:
         raise StartupError(
             f"{model!r} is not a folder, and could not be fetched from the hub ({type(error).__name__}). "
             "Check the name, the network and, for a gated model, HF_TOKEN."
         ) from error
+    return Path(snapshot)
 
 
 def sample_of_files(folder: Path) -> str:
@@ -77,13 +80,17 @@ class Safetensors(Mapping[str, Tensor]):
         return len(self._files)
 
 
-class Subset(Mapping[str, Tensor]):
-    def __init__(self, weights: Mapping[str, Tensor], without: Collection[str]) -> None:
-        self._weights = weights
-        self._names = [name for name in weights if name not in without]
+class Selection(Mapping[str, Tensor]):
+    """Some of a mapping's tensors, still unread. `names` gives each one's name in that mapping."""
+
+    def __init__(self, weights: Mapping[str, Tensor], names: dict[str, str]) -> None:
+        self._weights, self._names = weights, names
 
     def __getitem__(self, name: str) -> Tensor:
-        return self._weights[name]
+        tensor = self._weights[self._names[name]]
+        if not (isinstance(tensor, Tensor) and tensor.is_floating_point() and tensor.dtype.itemsize > 1):
+            raise CheckpointError(f"{name} is not a tensor of 16-bit or wider floats")
+        return tensor
 
     def __contains__(self, name: object) -> bool:
         return name in self._names
@@ -95,22 +102,33 @@ class Subset(Mapping[str, Tensor]):
         return len(self._names)
 
 
+def without_constants(weights: Mapping[str, Tensor]) -> Selection:
+    """Old checkpoints hold causal masks and rotary frequencies."""
+    constants = (".attn.bias", ".attention.bias", ".masked_bias", ".inv_freq")
+    return Selection(weights, {name: name for name in weights if not name.endswith(constants)})
+
+
+def has_own_head(weights: Mapping[str, Tensor], head: str, embedding: str) -> bool:
+    return head in weights and embedding in weights and not torch.equal(weights[head], weights[embedding])
+
+
 def without_tied_head(
     weights: Mapping[str, Tensor], needed: Collection[str], head: str, embedding: str
 ) -> Mapping[str, Tensor]:
-    """A tied model's checkpoint may hold the embedding a second time, as the head."""
-    spare = head not in needed and head in weights and embedding in weights
-    return Subset(weights, {head}) if spare and torch.equal(weights[head], weights[embedding]) else weights
+    """A tied model's checkpoint may hold its one matrix as the embedding, as the head or as both."""
+    if head in needed or head not in weights or has_own_head(weights, head, embedding):
+        return weights
+    return Selection(weights, {name: name for name in weights if name != head} | {embedding: head})
 
 
-class Checked(Subset):
+class Checked(Selection):
     """Weights that match a model: their names are checked at once, and each shape as it is read."""
 
     def __init__(
-        self, weights: Mapping[str, Tensor], shapes: dict[str, tuple[int, ...]], progress: "tqdm[Any]"
+        self, weights: Mapping[str, Tensor], shapes: dict[str, tuple[int, ...]], on_read: Callable[[], object]
     ) -> None:
-        super().__init__(weights, ())
-        self._shapes, self._progress = shapes, progress
+        super().__init__(weights, {name: name for name in weights})
+        self._shapes, self._on_read = shapes, on_read
         if missing := shapes.keys() - self._names:
             raise CheckpointError(f"{len(missing)} of the model's tensors are missing, such as {min(missing)}")
         if unknown := self._names - shapes.keys():
@@ -118,11 +136,9 @@ class Checked(Subset):
 
     def __getitem__(self, name: str) -> Tensor:
         tensor, shape = super().__getitem__(name), self._shapes[name]
-        if not (isinstance(tensor, Tensor) and tensor.is_floating_point() and tensor.dtype.itemsize > 1):
-            raise CheckpointError(f"{name} is not a tensor of 16-bit or wider floats")
         if tensor.shape != shape:
             raise CheckpointError(f"{name} has shape {tuple(tensor.shape)}, where the model needs {shape}")
-        self._progress.update()
+        self._on_read()
         return tensor.detach()
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from logitd.engine.backends.base import Attention, Backend, Batch, Linear
 from logitd.engine.models.base import Model
-from logitd.engine.models.checkpoint import Subset, without_tied_head
+from logitd.engine.models.checkpoint import without_constants, without_tied_head
 from logitd.engine.models.rotary import rotary_table
 
 
@@ -72,8 +72,7 @@ class Decoder(Model):
         self._backend.linear(hidden, self._head, logits)
 
     def adapt(self, weights: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
-        weights = Subset(weights, {name for name in weights if name.endswith("rotary_emb.inv_freq")})
-        return without_tied_head(weights, self.shapes, "lm_head.weight", "model.embed_tokens.weight")
+        return without_tied_head(without_constants(weights), self.shapes, "lm_head.weight", "model.embed_tokens.weight")
 
     def load(self, weights: Mapping[str, Tensor]) -> None:
         def stack(names: list[str], kind: str) -> Tensor:

@@ -1,8 +1,11 @@
 """Other architectures: transformers' own model, hosted on the engine's attention, cache and matrix kernels."""
 
-from collections.abc import Callable, Mapping
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import replace
+from functools import reduce
 from typing import Any
 
 import torch
@@ -10,15 +13,28 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AutoModelForCausalLM
 from transformers.initialization import no_init_weights
 from transformers.pytorch_utils import Conv1D
+from transformers.utils.logging import set_tqdm_hook
 
 from logitd.engine.backends.base import Attention, Backend, Batch
 from logitd.engine.models.base import Model
-from logitd.engine.models.checkpoint import CheckpointError, without_tied_head
+from logitd.engine.models.checkpoint import CheckpointError, without_constants, without_tied_head
 from logitd.engine.models.hosted_layers import Embedding, Experts, Projection, StandIn
+from logitd.engine.progress import Progress
 
 # Takes a layer's settings and its packed queries, keys and values; gives [rows, heads * head_dim].
 Attend = Callable[[Attention, Tensor], Tensor]
-_CONSTANTS = (".attn.bias", ".attention.bias", ".masked_bias", ".inv_freq")
+_building_lock = threading.Lock()
+
+
+@contextmanager
+def _building() -> Iterator[None]:
+    """transformers patches torch while it builds a model. Two builds at once would leave the patches in for good."""
+    with _building_lock:
+        hook = set_tqdm_hook(lambda _, args, options: Progress(*args, **options | {"desc": "Reading weights"}))
+        try:
+            yield
+        finally:
+            set_tqdm_hook(hook)
 
 
 def _attention(
@@ -54,7 +70,7 @@ class HostedModel(Model):
         self.vocab_size, self.max_model_len = config.vocab_size, max_model_len
         self._config, self._backend = config, backend
         # The large matrices are replaced before anything touches their memory.
-        with no_init_weights():
+        with _building(), no_init_weights():
             wrapper: Any = AutoModelForCausalLM.from_config(
                 deepcopy(config), dtype=torch.float32, attn_implementation="logitd"
             )
@@ -94,18 +110,20 @@ class HostedModel(Model):
 
     def adapt(self, weights: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
         """transformers knows each architecture's old names, and how its experts are merged."""
+        weights = without_constants(weights)
         # A multimodal checkpoint is served for its text.
         text = {name.replace("language_model.", "", 1): name for name in weights if "language_model." in name}
         state = {name: weights[source] for name, source in (text or {name: name for name in weights}).items()}
         try:
-            loaded, report = type(self._wrapper).from_pretrained(
-                None, config=deepcopy(self._config), state_dict=state, dtype="auto", output_loading_info=True
-            )
+            dtype = reduce(torch.promote_types, {tensor.dtype for tensor in state.values()})  # So nothing is rounded.
+            with _building():
+                loaded, report = type(self._wrapper).from_pretrained(
+                    None, config=deepcopy(self._config), state_dict=state, dtype=dtype, output_loading_info=True
+                )
         except (RuntimeError, ValueError, TypeError, AttributeError) as error:
             raise CheckpointError("the tensors' shapes or types do not fit the model") from error
         adapted = {name: tensor for name, tensor in loaded.state_dict().items() if name not in report["missing_keys"]}
-        # Old checkpoints hold constant masks. Any other surplus is passed on, to be refused.
-        adapted |= {name: torch.empty(0) for name in report["unexpected_keys"] if not name.endswith(_CONSTANTS)}
+        adapted |= {name: torch.empty(0) for name in report["unexpected_keys"]}  # Passed on, to be refused.
         return without_tied_head(adapted, self.shapes, self._head_name, self._embedding_name)
 
     def load(self, weights: Mapping[str, Tensor]) -> None:

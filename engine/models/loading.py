@@ -6,15 +6,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from tqdm import tqdm
 from transformers import AutoConfig
 
 from logitd.engine.backends.base import Backend
 from logitd.engine.config import EngineConfig
 from logitd.engine.models.architectures import model_class
 from logitd.engine.models.base import Model
-from logitd.engine.models.checkpoint import Checked, CheckpointError, RandomWeights, Safetensors
+from logitd.engine.models.checkpoint import Checked, CheckpointError, RandomWeights, Safetensors, has_own_head
 from logitd.engine.models.rotary import context_limit
+from logitd.engine.progress import Progress
 from logitd.errors import InvalidRequestError, StartupError
 
 
@@ -45,14 +45,15 @@ def load_model(settings: EngineConfig, config: Any, folder: Path, backend: Backe
     limit = context_limit(config)
     if (settings.max_model_len or 0) > limit:
         raise StartupError(f"--max-model-len is beyond the {limit} positions that this model can serve. Lower it.")
-    model = kind(config, backend, max_model_len=settings.max_model_len or limit, max_rows=max_rows)
     try:
-        if settings.load_format == "dummy":
-            weights: Mapping[str, Tensor] = RandomWeights(model.shapes, backend.device, backend.dtype)
-        else:
-            weights = model.adapt(Safetensors(folder))
-        with tqdm(desc="Loading weights", total=len(model.shapes), unit=" tensors", delay=1) as progress:
-            model.load(Checked(weights, model.shapes, progress))
+        files = None if settings.load_format == "dummy" else Safetensors(folder)
+        # Fine-tuning can give a model its own head and leave the config tied. transformers follows the files too.
+        if files and config.tie_word_embeddings:
+            config.tie_word_embeddings = not has_own_head(files, "lm_head.weight", "model.embed_tokens.weight")
+        model = kind(config, backend, max_model_len=settings.max_model_len or limit, max_rows=max_rows)
+        weights = RandomWeights(model.shapes, backend.device, backend.dtype) if files is None else model.adapt(files)
+        with Progress(desc="Loading weights", total=len(model.shapes), unit=" tensors") as progress:
+            model.load(Checked(weights, model.shapes, progress.update))
     except CheckpointError as error:
         raise StartupError(f"{settings.model} cannot be loaded: {error}.") from error
     return model
@@ -65,7 +66,8 @@ def stage_update(
     param = "weights" if isinstance(source, Mapping) else "weight_dir"
     try:
         weights = source if isinstance(source, Mapping) else Safetensors(Path(source))
-        checked = Checked(model.adapt(weights), model.shapes, tqdm(disable=True))
+        with torch.device("cpu"):  # This is the caller's thread, which may have another default.
+            checked = Checked(model.adapt(weights), model.shapes, on_read=lambda: None)
         staged = {name: checked[name].to("cpu", copy=True) for name in model.shapes}
         sums = torch.stack([tensor.to(dtype).sum(dtype=torch.float32) for tensor in staged.values()])
         for name, finite in zip(staged, sums.isfinite().tolist(), strict=True):

@@ -7,6 +7,8 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
+_POSITIONS_AT_ONCE = 4096  # A million at once would take gigabytes in float64.
+
 
 def rotary_table(config: PreTrainedConfig, head_dim: int, positions: int) -> Tensor:
     """[positions, head_dim]: cosines, then sines, of angles rounded to float32 as in transformers."""
@@ -16,8 +18,16 @@ def rotary_table(config: PreTrainedConfig, head_dim: int, positions: int) -> Ten
         frequencies, scale = 1.0 / parameters["rope_theta"] ** exponents, 1.0
     else:
         frequencies, scale = ROPE_INIT_FUNCTIONS[parameters["rope_type"]](config)
-    angles = (torch.arange(positions, dtype=torch.float32)[:, None] * frequencies).double()
-    return (torch.cat([angles.cos(), angles.sin()], dim=1) * scale).float()
+    table = torch.empty(positions, head_dim, dtype=torch.float32)
+    for some in torch.arange(positions).split(_POSITIONS_AT_ONCE):
+        angles = (some[:, None].float() * frequencies).double()
+        table[some] = (torch.cat([angles.cos(), angles.sin()], dim=1) * scale).float()
+    return table
+
+
+def unknown_rope(config: PreTrainedConfig) -> str | None:
+    kind = (getattr(config, "rope_parameters", None) or {}).get("rope_type", "default")
+    return None if kind == "default" or kind in ROPE_INIT_FUNCTIONS else str(kind)
 
 
 def context_limit(config: PreTrainedConfig) -> int:

@@ -1,5 +1,4 @@
 import json
-import random
 import shutil
 
 import numpy as np
@@ -10,12 +9,10 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from logitd.engine.models import architectures
 from logitd.engine.scores import ScoreSpec
-from logitd.engine.task import Sampling
 from logitd.errors import StartupError
+from tests.support.comparison import V, assert_matches_transformers, greedy, random_prompts
 from tests.support.engine import Driver
 from tests.support.models import SMOL, reference_logprobs, tiny_model
-
-V = 500
 
 
 def rope(kind, **parameters):
@@ -62,29 +59,6 @@ HOSTED = {
     "starcoder2": SLIDING,
 }
 MODELS = NATIVE | {name: (name, config) for name, config in HOSTED.items()}
-
-
-def assert_matches_transformers(model, outcome, tolerance=1e-3):
-    prompt, k = outcome.task.prompt, outcome.task.scores.k
-    ids = prompt + outcome.tokens
-    expected = reference_logprobs(model, ids[:-1])
-    rows = np.concatenate([outcome.task.prompt_rows[1:], outcome.rows])
-    assert rows["token_id"].tolist() == ids[1:]
-    assert outcome.tokens == expected[len(prompt) - 1 :].argmax(-1).tolist()
-    np.testing.assert_allclose(rows["logprob"], expected[np.arange(len(rows)), ids[1:]], atol=tolerance, rtol=0)
-    np.testing.assert_allclose(rows["top_logprobs"], -np.sort(-expected)[:, :k], atol=tolerance, rtol=0)
-    chosen = np.take_along_axis(expected, rows["top_ids"], 1)
-    np.testing.assert_allclose(rows["top_logprobs"], chosen, atol=tolerance, rtol=0)
-
-
-def greedy(prompt, max_tokens=6):
-    spec = ScoreSpec(k=5)
-    return {"prompt": prompt, "max_tokens": max_tokens, "sampling": Sampling(0), "prompt_scores": spec, "scores": spec}
-
-
-def random_prompts(*lengths):
-    rng = random.Random(0)
-    return [[rng.randrange(3, V) for _ in range(length)] for length in lengths]
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -31,6 +31,10 @@ class CudaBackend(Backend):
             self.default_batched_tokens, self.default_sequences = (8192, 1024) if large else (2048, 256)
             self.head_chunk_bytes = 256 << 20 if large else 64 << 20
             self.slow_capture = True
+            # torch's default for captures is one stream per process, on whichever card captured first.
+            self._capture_stream = torch.cuda.Stream()
+            torch.cuda.empty_cache()
+            self._others_bytes = torch.cuda.memory_reserved()  # A trainer's, or another engine's, in this process.
 
     def embed(self, table: Linear, token_ids: Tensor, out: Tensor) -> None:
         out.copy_(table.weight.index_select(0, token_ids))
@@ -77,7 +81,7 @@ class CudaBackend(Backend):
         graph = torch.cuda.CUDAGraph()
         pool = self._first_graph.pool() if self._first_graph else None
         # Other threads, such as a trainer's in the same process, may go on using the card.
-        with torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):
+        with torch.cuda.graph(graph, pool=pool, stream=self._capture_stream, capture_error_mode="thread_local"):
             step()
         self._first_graph = self._first_graph or graph
         return graph.replay
@@ -108,4 +112,4 @@ class CudaBackend(Backend):
         torch.cuda.empty_cache()
         peak, held = torch.cuda.max_memory_reserved(), torch.cuda.memory_reserved()
         free, total = torch.cuda.mem_get_info()
-        return min(int(utilization * total), held + free) - peak - _UNMEASURED_BYTES
+        return min(int(utilization * total) + self._others_bytes, held + free) - peak - _UNMEASURED_BYTES

@@ -104,4 +104,4 @@ class _Probe:
         return {"sampling": drawn} | {f"head's {name}": value for name, value in summary._asdict().items()}
 
     def _random(self, *shape: int) -> Tensor:
-        return torch.randn(shape, generator=self._generator).to(self._backend.device)
+        return torch.randn(shape, generator=self._generator, dtype=torch.float32).to(self._backend.device)

@@ -1,10 +1,13 @@
 """The CUDA back end as a whole: under the engine, at start-up, and where only a card can show it."""
 
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 import torch
 
 from logitd.engine.backends.base import Attention, Batch
+from logitd.engine.backends.cuda.card import Card
 from logitd.engine.scores import ScoreSpec
 from logitd.engine.task import Sampling
 from logitd.errors import StartupError
@@ -103,6 +106,36 @@ def test_start_up_says_why_a_kernel_cannot_run(model, monkeypatch):
     monkeypatch.setattr(backend, "rms_norm", without_compiler)
     with pytest.raises(StartupError, match=r"cannot run \(RuntimeError: Failed to find C compiler\. Please"):
         Driver(model, lambda *_: backend, device=DEVICE)
+
+
+def test_the_start_up_check_ignores_the_default_dtype():
+    backend = cuda_backend(torch.device(DEVICE), torch.float32)
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert backend.verify(Attention(1, 1, 16, 0.25)) is None
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+@pytest.mark.parametrize(("others", "share", "expected"), [(0, 0.5, 29), (30, 0.5, 29), (60, 0.9, 9)])
+def test_the_memory_share_leaves_out_what_the_process_held_before(monkeypatch, others, share, expected):
+    """In GiB, on a made-up card of 80: the weights take 10, and the worst step 1 more."""
+    module = pytest.importorskip("logitd.engine.backends.cuda.backend")
+    cuda = Mock(memory_reserved=Mock(side_effect=[others << 30, others + 10 << 30]))
+    cuda.max_memory_reserved.return_value = others + 11 << 30
+    cuda.mem_get_info.return_value = (70 - others << 30, 80 << 30)
+    with monkeypatch.context() as patch:
+        patch.setattr(torch, "cuda", cuda)
+        patch.setattr(module, "describe", lambda _: Card(132, 227 << 10, 80 << 30))
+        budget = module.CudaBackend(torch.device("cuda"), torch.float16).cache_budget(lambda: None, share)
+    assert budget == (expected << 30) - (768 << 20)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_engines_on_two_cards_agree(model):
+    settings = {"max_num_batched_tokens": 64, "kv_cache_tokens": 4096}
+    with Driver(model, device="cuda:0", **settings) as first, Driver(model, device="cuda:1", **settings) as second:
+        assert first.run(**requests("")[1]).bits == second.run(**requests("")[1]).bits
 
 
 def test_buckets_are_few_and_never_too_small():
