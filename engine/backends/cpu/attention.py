@@ -1,16 +1,13 @@
-"""Kernels that fill the cache, and attend over it.
-
-The cache is [kv_heads, slots, 2, head_dim], followed by slack so that a last panel may overhang.
-"""
+"""Attention over the cache, with an online softmax."""
 
 import numpy as np
 
-from logitd.engine.backends.cpu.dense import ROWS_PER_TASK, normalize
-from logitd.engine.backends.cpu.tiles import PANEL, TILE_ROWS, multiply, transpose
+from logitd.engine.backends.cpu.cache import BLOCK, depth_of, gather, prefetch_slot, value_rows
+from logitd.engine.backends.cpu.pairs import as_operand, holds_pairs, length, store_pairs
+from logitd.engine.backends.cpu.tiles import PANEL, TILE_ROWS, multiply
 from logitd.engine.backends.cpu.vectors import (
     LANES,
     Pointer,
-    Vector,
     exp,
     fma,
     inlined,
@@ -20,7 +17,6 @@ from logitd.engine.backends.cpu.vectors import (
     load_part,
     maximum,
     minimum,
-    prefetch,
     retype,
     splat,
     store,
@@ -29,52 +25,13 @@ from logitd.engine.backends.cpu.vectors import (
     where,
 )
 
-BLOCK = PANEL  # Keys are walked in blocks of this many positions, counted from position 0.
-
-
-def rotate_and_store(
-    task: int,
-    _: Pointer,
-    qkv: Pointer,
-    cache: Pointer,
-    positions: Pointer,
-    slots: Pointer,
-    rotary: Pointer,
-    query_norm: Pointer,
-    key_norm: Pointer,
-    rows: int,
-    heads: int,
-    kv_heads: int,
-    dim: int,
-    head_stride: int,
-    rotated: int,
-    normed: int,
-    eps: float,
-    limit: float,
-) -> None:
-    half = dim // 2
-    for row in range(task * ROWS_PER_TASK, min(rows, (task + 1) * ROWS_PER_TASK)):
-        first, angles = qkv + row * (heads + 2 * kv_heads) * dim, rotary + positions[row] * dim
-        for head in range(heads + kv_heads):
-            x = first + head * dim
-            if normed:
-                normalize(x, query_norm if head < heads else key_norm, x, dim, eps)
-            for index in range(0, half if rotated else 0, LANES):
-                left = half - index
-                cos, sin = load_part(angles + index, left), load_part(angles + (half + index), left)
-                low, high = load_part(x + index, left), load_part(x + (half + index), left)
-                store_part(x + index, low * cos - high * sin, left)
-                store_part(x + (half + index), high * cos + low * sin, left)
-        for head in range(2 * kv_heads):
-            x = first + (heads + head) * dim
-            target = cache + (head % kv_heads * head_stride + (2 * slots[row] + head // kv_heads) * dim)
-            for index in range(0, dim, LANES):
-                value = load_part(x + index, dim - index)
-                store_part(target + index, maximum(minimum(value, limit), -limit), dim - index)
+# A query's state is these vectors. The weights' sum is kept by lane, and the others fill all lanes.
+_PEAK, _WEIGHT, _SCALE, _DECAY, _UNIT, _STATE_SIZE = range(0, 6 * LANES, LANES)
 
 
 def scratch_floats(queries: int, dim: int) -> int:
-    return (TILE_ROWS + 4) * BLOCK + -(-dim // PANEL) * PANEL * (BLOCK + 2 * queries) + 2 * LANES * queries
+    width = -(-dim // PANEL) * PANEL
+    return (2 * TILE_ROWS + 4 + 2 * width) * BLOCK + queries * (2 * width + _STATE_SIZE)
 
 
 def attend(
@@ -93,7 +50,8 @@ def attend(
     heads: int,
     kv_heads: int,
     dim: int,
-    head_stride: int,
+    head_size: int,
+    slot_size: int,
     window: int,
     scale: float,
     softcap: float,
@@ -110,91 +68,97 @@ def attend(
         return
     start = tile_starts[tile]
     position, end = positions[start], positions[start] + tile_sizes[tile]
-    slots, head_cache = slot_table + lanes[start] * table_width, cache + kv_head * head_stride
-    panels = (dim + PANEL - 1) // PANEL
-    offsets = retype(scores + TILE_ROWS * BLOCK, np.int64)  # [BLOCK]
-    keys = scores + (TILE_ROWS + 4) * BLOCK  # [dim, BLOCK]
-    sums = keys + panels * PANEL * BLOCK  # [panels, count, PANEL]
-    queries = sums + panels * PANEL * count  # [count, panels * PANEL]
-    states = queries + panels * PANEL * count  # [count, 2, LANES]: the peak score, and the weights' sum by lane.
+    slots, cache = slot_table + lanes[start] * table_width, cache + kv_head * head_size
+    reach, depth, width = window if window else end, depth_of(cache, slot_size), (dim + PANEL - 1) // PANEL * PANEL
 
-    reach = window if window else end
+    products = scores + TILE_ROWS * BLOCK  # [TILE_ROWS, PANEL], as are the scores.
+    units = products + TILE_ROWS * PANEL
+    offsets = retype(units + 2 * BLOCK, np.int64)
+    keys = as_operand(units + 4 * BLOCK, cache)
+    spare_values = retype(keys + width * BLOCK, cache)
+    sums = units + (4 + 2 * width) * BLOCK  # [count, width]
+    queries = as_operand(sums + count * width, cache)  # [count, width]
+    states = sums + 2 * count * width
+
     first_block = max(0, position - reach + 1) // BLOCK * BLOCK
     for key in range(first_block, min(end, first_block + BLOCK)):
-        _prefetch_slot(head_cache, slots[key], dim)
+        prefetch_slot(cache, slots[key], slot_size)
     for query in range(count):
         source = qkv + ((start + query // group) * (heads + 2 * kv_heads) + kv_head * group + query % group) * dim
-        for index in range(0, panels * PANEL, LANES):
-            if index < dim:
-                store(queries + (query * panels * PANEL + index), load_part(source + index, dim - index) * scale)
-            store(sums + ((index // PANEL * count + query) * PANEL + index % PANEL), 0.0)
-        store(states + 2 * LANES * query, -1e30)
-        store(states + (2 * LANES * query + LANES), 0.0)
+        state, unit = states + query * _STATE_SIZE, splat(1.0)
+        if holds_pairs(cache):
+            unit = store_pairs(queries + query * width, source, dim, length(source, dim))
+        for index in range(0, width, LANES):
+            if not holds_pairs(cache):
+                store(retype(queries, np.float32) + (query * width + index), load_part(source + index, dim - index))
+            store(sums + (query * width + index), 0.0)
+        store(state + _PEAK, -1e30)
+        store(state + _WEIGHT, 0.0)
+        store(state + _SCALE, unit * scale)
 
     for block in range(first_block, end, BLOCK):
-        _gather_keys(head_cache, slots + block, end - block, dim, offsets, keys)
+        values = gather(cache, slot_size, slots + block, end - block, width, keys, offsets, spare_values, units)
         for first in range(max(0, block - position) * group, count, TILE_ROWS):
             rows = min(TILE_ROWS, count - first)
-            multiply(rows, queries + first * panels * PANEL, panels * PANEL, keys, dim, scores, False)
-            for query in range(first, first + rows):
-                last = position + query // group - block
-                row, state = scores + (query - first) * BLOCK, states + 2 * LANES * query
-                decay = _weigh(row, state, last - reach, last, softcap)
-                for panel in range(panels):
+            multiply(rows, queries + first * width, width, keys, depth, scores)
+            for row in range(rows):
+                last, state = position + (first + row) // group - block, states + (first + row) * _STATE_SIZE
+                _weigh(cache, scores + row * BLOCK, state, units, last - reach, last, softcap)
+            for row in range(rows if holds_pairs(cache) else 0):
+                _pair_weights(scores + row * BLOCK, states + (first + row) * _STATE_SIZE, units + BLOCK)
+            seen = value_rows(cache, position + (first + rows - 1) // group + 1 - block)
+            for panel in range(0, width, PANEL):
+                multiply(rows, as_operand(scores, cache), BLOCK, values + panel, seen, products, offsets)
+                for row in range(rows):
+                    state, target = states + (first + row) * _STATE_SIZE, sums + ((first + row) * width + panel)
+                    decay, unit = load(state + _DECAY), load(state + _UNIT) if holds_pairs(cache) else splat(1.0)
                     for index in range(0, PANEL, LANES):
-                        place = sums + ((panel * count + query) * PANEL + index)
-                        store(place, load(place) * decay)
-            seen = min(BLOCK, position + (first + rows - 1) // group + 1 - block)
-            for panel in range(panels):
-                target = sums + (panel * count + first) * PANEL
-                multiply(rows, scores, BLOCK, head_cache + (dim + panel * PANEL), seen, target, True, offsets)
+                        store(
+                            target + index,
+                            fma(load(target + index), decay, load(products + (row * PANEL + index)) * unit),
+                        )
 
     for query in range(count):
-        weight = splat(1.0 / total(load(states + (2 * LANES * query + LANES))))
+        share = splat(1.0 / total(load(states + (query * _STATE_SIZE + _WEIGHT))))
         target = out + ((start + query // group) * heads + kv_head * group + query % group) * dim
         for index in range(0, dim, LANES):
-            value = load(sums + ((index // PANEL * count + query) * PANEL + index % PANEL))
-            store_part(target + index, value * weight, dim - index)
+            store_part(target + index, load(sums + (query * width + index)) * share, dim - index)
 
 
 @inlined
-def _prefetch_slot(cache: Pointer, slot: int, dim: int) -> None:
-    for index in range(0, 2 * dim, 2 * LANES):
-        prefetch(cache + (slot * 2 * dim + index))
-
-
-@inlined
-def _gather_keys(cache: Pointer, slots: Pointer, left: int, dim: int, offsets: Pointer, keys: Pointer) -> None:
-    """Find the next block of the `left` positions in the cache, and copy its keys, transposed."""
-    for first in range(0, min(left, BLOCK), LANES):
-        for key in range(first, first + LANES):
-            offsets[key] = slots[min(key, left - 1)] * 2 * dim
-            if key + BLOCK < left:
-                _prefetch_slot(cache, slots[key + BLOCK], dim)
-        for index in range(0, dim, LANES):
-            transpose(cache + index, offsets + first, keys + (index * BLOCK + first))
-
-
-@inlined
-def _weigh(scores: Pointer, state: Pointer, before: int, last: int, softcap: float) -> Vector:
-    """One step of the online softmax, over the keys in (before, last]. Returns the factor for the earlier sums."""
-    if softcap:
-        for index in range(0, BLOCK, LANES):
-            growth = exp(minimum(load(scores + index) * (2.0 / softcap), 80.0))
-            store(scores + index, (growth - 1.0) / (growth + 1.0) * softcap)
-    if before >= 0 or last < BLOCK - 1:
-        for index in range(0, BLOCK, LANES):
-            key = lane_numbers(index)
-            store(scores + index, where(key > last, -np.inf, where(key > before, load(scores + index), -np.inf)))
-    old = peaks = load(state)
+def _weigh(
+    cache: Pointer, scores: Pointer, state: Pointer, key_units: Pointer, before: int, last: int, softcap: float
+) -> None:
+    """Turn one query's products with a block's keys into weights. It sees the keys in (before, last]."""
+    scale, masked = load(state + _SCALE), before >= 0 or last < BLOCK - 1
+    old = peaks = load(state + _PEAK)
     for index in range(0, BLOCK, LANES):
-        peaks = maximum(load(scores + index), peaks)
+        score = load(scores + index) * (scale * load(key_units + index) if holds_pairs(cache) else scale)
+        if softcap:
+            growth = exp(minimum(score * (2.0 / softcap), 80.0))
+            score = (growth - 1.0) / (growth + 1.0) * softcap
+        if masked:
+            key = lane_numbers(index)
+            score = where(key > last, -np.inf, where(key > before, score, -np.inf))
+        store(scores + index, score)
+        peaks = maximum(score, peaks)
     peak, weights = splat(largest(peaks)), splat(0.0)
     for index in range(0, BLOCK, LANES):
         weight = exp(load(scores + index) - peak)
         store(scores + index, weight)
         weights = weights + weight
     decay = exp(old - peak)
-    store(state, peak)
-    store(state + LANES, fma(load(state + LANES), decay, weights))
-    return decay
+    store(state + _PEAK, peak)
+    store(state + _DECAY, decay)
+    store(state + _WEIGHT, fma(load(state + _WEIGHT), decay, weights))
+
+
+@inlined
+def _pair_weights(weights: Pointer, state: Pointer, value_units: Pointer) -> None:
+    """Fold the values' units into the weights, and round those to pairs in place."""
+    sizes = splat(0.0)
+    for index in range(0, BLOCK, LANES):
+        weight = load(weights + index) * load(value_units + index)
+        store(weights + index, weight)
+        sizes = sizes + weight
+    store(state + _UNIT, store_pairs(weights, weights, BLOCK, splat(total(sizes))))

@@ -13,8 +13,9 @@ from torch.nn.functional import pad
 
 from logitd.engine.backends.base import Attention, Backend, Batch, Controls, Linear, Summary
 from logitd.engine.backends.cpu import attention, dense, head
+from logitd.engine.backends.cpu.cache import rotate_and_store, slot_size
 from logitd.engine.backends.cpu.operations import Operation, operation
-from logitd.engine.backends.cpu.tiles import HAS_BFLOAT16_DOT, PANEL, TILE_ROWS
+from logitd.engine.backends.cpu.tiles import HAS_BFLOAT16_DOT, HAS_WHOLE_DOT, PANEL, TILE_ROWS
 from logitd.engine.backends.cpu.vectors import FEATURES, IS_X86
 from logitd.engine.backends.cpu.workers import Workers
 
@@ -28,13 +29,14 @@ class CpuBackend(Backend):
     default_cache_share = 0.25
 
     def __init__(self, device: torch.device, dtype: torch.dtype, *, portable: bool = False) -> None:
-        """`portable` forgoes the bfloat16 dot instruction, as on a processor that lacks it."""
+        """`portable` forgoes the two dot instructions, as on a processor that lacks them."""
         super().__init__(device, dtype)
         self._paired = dtype == torch.bfloat16 and HAS_BFLOAT16_DOT and not portable
         self.activation_dtype = torch.bfloat16 if self._paired else torch.float32
         if IS_X86 and "f16c" not in FEATURES:
             self.cache_dtype = torch.float32
             self.dtype = torch.float32 if dtype == torch.float16 else dtype
+        self._paired_cache = dtype != torch.float32 and HAS_WHOLE_DOT and not portable
         self._workers = Workers(torch.get_num_threads())
         self._recording: list[Operation] | None = None
         self._slab = torch.empty(0, dtype=torch.uint8)
@@ -67,8 +69,9 @@ class CpuBackend(Backend):
             layer.bias.copy_(_in_panels(layer, bias[:, None])[..., 0])
 
     def new_cache(self, slots: int, kv_heads: int, head_dim: int) -> Tensor:
-        shape = (kv_heads, slots, 2, head_dim)
-        return self.empty(math.prod(shape) + PANEL, dtype=self.cache_dtype)[:-PANEL].view(shape)
+        shape = (kv_heads, slots, slot_size(head_dim, self._paired_cache))
+        dtype = torch.int32 if self._paired_cache else self.cache_dtype
+        return self.empty(math.prod(shape) + PANEL, dtype=dtype)[:-PANEL].view(shape)
 
     def embed(self, table: Linear, token_ids: Tensor, out: Tensor) -> None:
         layout = (table.in_features, table.weight.shape[1], self._paired)
@@ -93,15 +96,15 @@ class CpuBackend(Backend):
 
     def attend(self, qkv: Tensor, layer: Attention, cache: Tensor, batch: Batch, out: Tensor) -> None:
         rows, tiles, group = len(qkv), len(batch.tile_starts), layer.heads // layer.kv_heads
-        sizes = (layer.heads, layer.kv_heads, layer.head_dim, cache.stride(0))
+        sizes = (layer.heads, layer.kv_heads, layer.head_dim, math.prod(cache.shape[1:]), cache.shape[2])
         self._issue(
-            attention.rotate_and_store,
+            rotate_and_store,
             -(-rows // dense.ROWS_PER_TASK),
             0,
             *(qkv, cache, batch.positions, batch.slots),
             *map(self._or_nothing, (layer.rotary, layer.query_norm, layer.key_norm)),
             *(rows, *sizes, layer.rotary is not None, layer.query_norm is not None),
-            *(float(layer.norm_eps), torch.finfo(cache.dtype).max),
+            *(float(layer.norm_eps), torch.finfo(self.cache_dtype).max),
         )
         self._issue(
             attention.attend,

@@ -48,7 +48,7 @@ def linear(
         start, end = first + count * tile // tiles, first + count * (tile + 1) // tiles
         # The next panel is fetched while this one is used, so that memory and arithmetic overlap.
         ahead = matrix + (panel_size + panel_size * tile // tiles)
-        multiply(end - start, x + start * depth, depth, matrix, depth, sums, False, ahead, tiles)
+        multiply(end - start, x + start * depth, depth, matrix, depth, sums, ahead, tiles)
         for row in range(start, end):
             for column in range(0, min(columns, width - panel * columns), LANES):
                 place, offset = sums + ((row - start) * PANEL + column), bias + (panel * PANEL + column)
@@ -71,12 +71,17 @@ def embed(
 
 
 @inlined
-def normalize(x: Pointer, weight: Pointer, out: Pointer, width: int, eps: float) -> None:
+def sum_of_squares(x: Pointer, width: int) -> float:
     squares = splat(0.0)
     for index in range(0, width, LANES):
         value = load_part(x + index, width - index)
         squares = fma(value, value, squares)
-    scale = splat(1.0 / math.sqrt(total(squares) / width + eps))
+    return float(total(squares))
+
+
+@inlined
+def normalize(x: Pointer, weight: Pointer, out: Pointer, width: int, eps: float) -> None:
+    scale = splat(1.0 / math.sqrt(sum_of_squares(x, width) / width + eps))
     for index in range(0, width, LANES):
         left = width - index
         store_part(out + index, load_part(x + index, left) * scale * load_part(weight + index, left), left)

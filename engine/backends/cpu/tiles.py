@@ -1,5 +1,6 @@
 """The two register-level routines: a tile of a matrix product, and a transpose."""
 
+from itertools import chain
 from typing import Any
 
 from llvmlite import ir
@@ -26,6 +27,7 @@ from logitd.engine.backends.cpu.vectors import (
 PANEL = 64  # Columns of the right-hand matrix that lie together: it is [depth, PANEL].
 TILE_ROWS = 6
 HAS_BFLOAT16_DOT = "avx512bf16" in FEATURES
+HAS_WHOLE_DOT = "avx512vnni" in FEATURES
 # Running sums that fit in registers: 24 of 32 with AVX-512, 12 of 16 with AVX2, and 24 of 32 on Arm.
 _VECTORS_IN_REGISTERS = 24 if "avx512f" in FEATURES else 6
 
@@ -40,12 +42,13 @@ _PAIRS = ir.VectorType(_BFloat(), 2 * LANES)
 
 @primitive(types.void)
 def multiply(builder: Any, rows: Any, *operands: Any) -> None:
-    """multiply(rows, a, a_stride, b, depth, c, accumulate[, offsets | ahead, period]): c[rows, PANEL] (+)= a @ b.
+    """multiply(rows, a, a_stride, b, depth, c[, offsets | ahead, period]): c[rows, PANEL] = a @ b, as float32.
 
     Each output is one running sum in order of depth, so it cannot depend on `rows`, which is 1 to TILE_ROWS.
     With `offsets`, row i of `b` starts at `b + offsets[i]`.
     With `ahead`, memory is prefetched from there meanwhile, one byte for every `period` bytes of `b`.
     When `a` is bfloat16 the processor's dot instruction is used, and `b` is [depth / 2, PANEL, 2].
+    When both are int32, each element is a pair of 16-bit whole numbers, and the sums are exact.
     """
     done = builder.append_basic_block("done")
     switch = builder.switch(rows[0], done)
@@ -60,9 +63,10 @@ def multiply(builder: Any, rows: Any, *operands: Any) -> None:
 
 
 def _emit_tile(builder: Any, rows: int, vectors: int, part: Any, *operands: Any) -> None:
-    (a, a_stride, b, depth, c, accumulate, *extras), kinds = zip(*operands, strict=True)
+    (a, a_stride, b, depth, c, *extras), kinds = zip(*operands, strict=True)
     offsets, ahead = (extras[0], None) if len(extras) == 1 else (None, extras)
-    paired = kinds[0].dtype == BFLOAT16
+    paired, whole = kinds[0].dtype == BFLOAT16, kinds[0].dtype == types.int32
+    add = _emit_bfloat_dot if paired else _emit_whole_dot if whole else emit_fma
     steps = builder.lshr(depth, I64(1)) if paired else depth
 
     def at(pointer: Any, index: Any, scale: int, offset: int = 0) -> Any:
@@ -71,11 +75,7 @@ def _emit_tile(builder: Any, rows: int, vectors: int, part: Any, *operands: Any)
     b = at(builder.bitcast(b, I32.as_pointer()) if paired else b, part, vectors * LANES)
     a_rows = [at(a, a_stride, row) for row in range(rows)]
     outputs = [[at(c, part, vectors * LANES, row * PANEL + v * LANES) for v in range(vectors)] for row in range(rows)]
-    sums = [[cgutils.alloca_once_value(builder, FLOATS([0.0] * LANES)) for _ in row] for row in outputs]
-    pairs = [pair for row in zip(outputs, sums, strict=True) for pair in zip(*row, strict=True)]
-    with builder.if_then(accumulate):
-        for output, running in pairs:
-            builder.store(emit_load(builder, output, types.float32), running)
+    sums = [[cgutils.alloca_once_value(builder, (WORDS if whole else FLOATS)(None)) for _ in row] for row in outputs]
 
     def step(index: Any, lone: bool = False) -> None:
         b_row = at(b, index, PANEL) if offsets is None else at(b, builder.load(at(offsets, index, 1)), 1)
@@ -89,7 +89,6 @@ def _emit_tile(builder: Any, rows: int, vectors: int, part: Any, *operands: Any)
                 factor = builder.load(builder.bitcast(place, I32.as_pointer()) if paired else place, align=2)
             factors = spread(builder, factor)
             for running, column in zip(row, columns, strict=True):
-                add = _emit_dot if paired else emit_fma
                 builder.store(add(builder, factors, column, builder.load(running)), running)
 
     if ahead:
@@ -111,18 +110,23 @@ def _emit_tile(builder: Any, rows: int, vectors: int, part: Any, *operands: Any)
     if paired:
         with builder.if_then(builder.trunc(depth, ir.IntType(1))):
             step(steps, lone=True)
-    for output, running in pairs:
-        emit_store(builder, output, types.float32, builder.load(running))
+    for output, running in zip(chain(*outputs), chain(*sums), strict=True):
+        result = builder.load(running)
+        emit_store(builder, output, types.float32, builder.sitofp(result, FLOATS) if whole else result)
 
 
-def _emit_dot(builder: Any, a: Any, b: Any, running: Any) -> Any:
+def _emit_whole_dot(builder: Any, a: Any, b: Any, running: Any) -> Any:
+    return call(builder, "llvm.x86.avx512.vpdpwssd.512", WORDS, running, a, b)
+
+
+def _emit_bfloat_dot(builder: Any, a: Any, b: Any, running: Any) -> Any:
     a, b = builder.bitcast(a, _PAIRS), builder.bitcast(b, _PAIRS)
     return call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, running, a, b)
 
 
 @primitive(types.void)
 def transpose(builder: Any, source: Any, offsets: Any, target: Any) -> None:
-    """target[i * PANEL + j] = source[offsets[j] + i], as float32, for i and j below LANES."""
+    """target[i * PANEL + j] = source[offsets[j] + i], for i and j below LANES. 16-bit floats are widened."""
     starts = [builder.load(builder.gep(offsets[0], [I64(j)])) for j in range(LANES)]
     rows = [emit_load(builder, builder.gep(source[0], [start]), source[1].dtype) for start in starts]
     # Each round swaps the off-diagonal blocks of one size.

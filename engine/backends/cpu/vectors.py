@@ -102,7 +102,9 @@ def as_floats(builder: Any, operand: tuple[Any, Any]) -> Any:
 def widen(builder: Any, stored: Any, element: Any) -> Any:
     if element == BFLOAT16:
         return builder.bitcast(builder.shl(builder.zext(stored, WORDS), WORDS([16] * LANES)), FLOATS)
-    return builder.fpext(builder.bitcast(stored, HALVES), FLOATS) if element == FLOAT16 else stored
+    if element == FLOAT16:
+        return builder.fpext(builder.bitcast(stored, HALVES), FLOATS)
+    return stored
 
 
 def _narrow(builder: Any, value: Any, element: Any) -> Any:
@@ -125,7 +127,10 @@ def emit_load(builder: Any, pointer: Any, element: Any) -> Any:
 
 
 def emit_store(builder: Any, pointer: Any, element: Any, value: Any) -> None:
-    builder.store(_narrow(builder, value, element), _whole(builder, pointer), align=2)
+    target = _whole(builder, pointer)
+    builder.store(
+        builder.bitcast(_narrow(builder, value, element), ir.VectorType(pointer.type.pointee, LANES)), target, align=2
+    )
 
 
 def emit_fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
@@ -161,10 +166,14 @@ def read(builder: Any, pointer: Any) -> Any:
     return builder.extract_element(widen(builder, spread(builder, builder.load(pointer[0])), pointer[1].dtype), I32(0))
 
 
-@primitive(lambda pointer, element: types.CPointer(element.instance_type))
+def _pointer_to(element: Any) -> Any:
+    return element if isinstance(element, types.CPointer) else types.CPointer(element.instance_type)
+
+
+@primitive(lambda pointer, element: _pointer_to(element))
 def retype(builder: Any, pointer: Any, element: Any) -> Any:
-    target = cpu_target.target_context.get_value_type(element[1].instance_type)
-    return builder.bitcast(pointer[0], target.as_pointer())
+    """`element` is a NumPy type, or another pointer whose type to take."""
+    return builder.bitcast(pointer[0], cpu_target.target_context.get_value_type(_pointer_to(element[1])))
 
 
 @type_callable(operator.add)

@@ -1,0 +1,135 @@
+"""Writes keys and values to the cache, and brings a block of them into the shape that a product needs.
+
+The cache is [kv_heads, slots, 2 * depth]: a key, then a value. When it holds pairs, their two units follow.
+Slack at its end lets a last panel overhang.
+"""
+
+import numpy as np
+
+from logitd.engine.backends.cpu.dense import ROWS_PER_TASK, normalize
+from logitd.engine.backends.cpu.pairs import height, holds_pairs, interleave, length, store_pairs
+from logitd.engine.backends.cpu.tiles import PANEL, transpose
+from logitd.engine.backends.cpu.vectors import (
+    LANES,
+    Pointer,
+    inlined,
+    load_part,
+    maximum,
+    minimum,
+    prefetch,
+    retype,
+    store_part,
+)
+
+BLOCK = PANEL  # Keys are walked in blocks of this many positions, counted from position 0.
+
+
+def slot_size(dim: int, paired: bool) -> int:
+    return 2 * -(-dim // (2 * LANES)) * LANES + 2 if paired else 2 * dim
+
+
+@inlined
+def depth_of(cache: Pointer, slot_size: int) -> int:
+    return slot_size // 2 - 1 if holds_pairs(cache) else slot_size // 2
+
+
+def rotate_and_store(
+    task: int,
+    _: Pointer,
+    qkv: Pointer,
+    cache: Pointer,
+    positions: Pointer,
+    slots: Pointer,
+    rotary: Pointer,
+    query_norm: Pointer,
+    key_norm: Pointer,
+    rows: int,
+    heads: int,
+    kv_heads: int,
+    dim: int,
+    head_size: int,
+    slot_size: int,
+    rotated: int,
+    normed: int,
+    eps: float,
+    limit: float,
+) -> None:
+    half, depth = dim // 2, depth_of(cache, slot_size)
+    for row in range(task * ROWS_PER_TASK, min(rows, (task + 1) * ROWS_PER_TASK)):
+        first, angles = qkv + row * (heads + 2 * kv_heads) * dim, rotary + positions[row] * dim
+        for head in range(heads + kv_heads):
+            x = first + head * dim
+            if normed:
+                normalize(x, query_norm if head < heads else key_norm, x, dim, eps)
+            for index in range(0, half if rotated else 0, LANES):
+                left = half - index
+                cos, sin = load_part(angles + index, left), load_part(angles + (half + index), left)
+                low, high = load_part(x + index, left), load_part(x + (half + index), left)
+                store_part(x + index, low * cos - high * sin, left)
+                store_part(x + (half + index), high * cos + low * sin, left)
+        for head in range(2 * kv_heads):
+            x, is_value = first + (heads + head) * dim, head // kv_heads
+            slot = cache + (head % kv_heads * head_size + slots[row] * slot_size)
+            for index in range(0, dim, LANES):
+                value = maximum(minimum(load_part(x + index, dim - index), limit), -limit)
+                if holds_pairs(cache):
+                    store_part(x + index, value, dim - index)
+                else:
+                    store_part(slot + (is_value * depth + index), value, dim - index)
+            if holds_pairs(cache):
+                unit = store_pairs(slot + is_value * depth, x, dim, height(x, dim) if is_value else length(x, dim))
+                store_part(retype(slot + 2 * depth, np.float32) + is_value, unit, 1)
+
+
+@inlined
+def prefetch_slot(cache: Pointer, slot: int, slot_size: int) -> None:
+    start = cache + slot * slot_size
+    for index in range(0, slot_size, LANES if holds_pairs(cache) else 2 * LANES):
+        prefetch(start + index)
+
+
+@inlined
+def gather(
+    cache: Pointer,
+    slot_size: int,
+    slots: Pointer,
+    left: int,
+    width: int,
+    keys: Pointer,
+    offsets: Pointer,
+    values: Pointer,
+    units: Pointer,
+) -> Pointer:
+    """Prepare the next block of the `left` positions, and prefetch the one after it.
+
+    `keys` becomes [depth, BLOCK]. Row i of the values starts at `offsets[i]` from the returned pointer; floats
+    stay in the cache, and pairs go to `values` [BLOCK / 2, width]. `units` becomes [2, BLOCK].
+    """
+    depth = depth_of(cache, slot_size)
+    for first in range(0, BLOCK, LANES):
+        for key in range(first, first + LANES):
+            offset = offsets[key] = slots[min(key, left - 1)] * slot_size
+            if key + BLOCK < left:
+                prefetch_slot(cache, slots[key + BLOCK], slot_size)
+            if holds_pairs(cache):
+                stored = retype(cache + (offset + 2 * depth), np.float32)
+                units[key], units[BLOCK + key] = stored[0], stored[1]
+        for index in range(0, depth if first < left else 0, LANES):
+            transpose(cache + index, offsets + first, keys + (index * BLOCK + first))
+    if not holds_pairs(cache):
+        return cache + depth
+    for pair in range(value_rows(cache, left)):
+        key = pair + pair // LANES * LANES
+        for index in range(0, depth, LANES):
+            source = cache + (depth + index)
+            interleave(source + offsets[key], source + offsets[key + LANES], values + (pair * width + 2 * index))
+        offsets[pair] = pair * width
+    return values
+
+
+@inlined
+def value_rows(cache: Pointer, keys: int) -> int:
+    """How many rows of a block's values cover its first `keys` positions."""
+    if holds_pairs(cache):
+        return min(keys, LANES) + max(0, min(keys - 2 * LANES, LANES))
+    return min(keys, BLOCK)
