@@ -124,17 +124,29 @@ def _emit_bfloat_dot(builder: Any, a: Any, b: Any, running: Any) -> Any:
     return call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, running, a, b)
 
 
+def _zip_quarters(first: int) -> list[int]:
+    return [quarter + first + lane // 2 + lane % 2 * LANES for quarter in range(0, LANES, 4) for lane in range(4)]
+
+
+def _every_other_quarter(first: int) -> list[int]:
+    return [quarter + lane for quarter in range(first, 2 * LANES, 8) for lane in range(4)]
+
+
+# Each of these shuffles is one cheap instruction. Two rounds transpose within quarters, and two move the quarters.
+_TRANSPOSE_ROUNDS = [
+    *((distance, _zip_quarters(0), _zip_quarters(2)) for distance in (2, 1)),
+    *((distance, _every_other_quarter(0), _every_other_quarter(4)) for distance in (4, 8)),
+]
+
+
 @primitive(types.void)
 def transpose(builder: Any, source: Any, offsets: Any, target: Any) -> None:
     """target[i * PANEL + j] = source[offsets[j] + i], for i and j below LANES. 16-bit floats are widened."""
     starts = [builder.load(builder.gep(offsets[0], [I64(j)])) for j in range(LANES)]
     rows = [emit_load(builder, builder.gep(source[0], [start]), source[1].dtype) for start in starts]
-    # Each round swaps the off-diagonal blocks of one size.
-    for size in (1, 2, 4, 8):
-        low = WORDS([LANES + lane - size if lane & size else lane for lane in range(LANES)])
-        high = WORDS([LANES + lane if lane & size else lane + size for lane in range(LANES)])
-        for i in (i for i in range(LANES) if not i & size):
-            pair = rows[i], rows[i + size]
-            rows[i], rows[i + size] = builder.shuffle_vector(*pair, low), builder.shuffle_vector(*pair, high)
+    for distance, low, high in _TRANSPOSE_ROUNDS:
+        for i in (i for i in range(LANES) if not i & distance):
+            pair = rows[i], rows[i + distance]
+            rows[i], rows[i + distance] = (builder.shuffle_vector(*pair, WORDS(lanes)) for lanes in (low, high))
     for i, row in enumerate(rows):
         emit_store(builder, builder.gep(target[0], [I64(i * PANEL)]), types.float32, row)
