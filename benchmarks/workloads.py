@@ -152,7 +152,7 @@ async def main():
     medians, limits = {}, httpx.Limits(max_connections=None)
     async with httpx.AsyncClient(base_url=args.url, timeout=900, limits=limits, trust_env=False) as client:
         model = (await client.get("/v1/models")).json()["data"][0]["id"]
-        for name in (each for name in args.names for each in (WIDER if name == "wider" else [name])):
+        for name in (each for given in args.names for each in (WIDER if given == "wider" else [given])):
             try:
                 times = [await run_once(client, model, workloads[name], not args.unchecked) for _ in range(args.runs)]
             except (AssertionError, KeyError, TypeError, httpx.HTTPError) as error:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from logitd.engine.backends.cpu.cache import BLOCK, depth_of, gather, prefetch_slot, value_rows
+from logitd.engine.backends.cpu.cache import BLOCK, depth_of, gather, value_rows
 from logitd.engine.backends.cpu.pairs import as_operand, holds_pairs, length, store_pairs
 from logitd.engine.backends.cpu.tiles import PANEL, TILE_ROWS, multiply
 from logitd.engine.backends.cpu.vectors import (
@@ -68,8 +68,15 @@ def attend(
         return
     start = tile_starts[tile]
     position, end = positions[start], positions[start] + tile_sizes[tile]
+    reach = window if window else table_width
+    # This worker will most likely take the next task too.
+    after, head_after = tiles - 1 - (task + 1) // kv_heads, cache + (task + 1) % kv_heads * head_size
+    row_after = tile_starts[max(after, 0)]
+    block_after = _first_block(positions[row_after], reach)
+    slots_after = slot_table + (lanes[row_after] * table_width + block_after)
+    next_task = head_after, slots_after, positions[row_after] + 1 - block_after
     slots, cache = slot_table + lanes[start] * table_width, cache + kv_head * head_size
-    reach, depth, width = window if window else end, depth_of(cache, slot_size), (dim + PANEL - 1) // PANEL * PANEL
+    depth, width = depth_of(cache, slot_size), (dim + PANEL - 1) // PANEL * PANEL
 
     products = scores + TILE_ROWS * BLOCK  # [TILE_ROWS, PANEL], as are the scores.
     units = products + TILE_ROWS * PANEL
@@ -80,9 +87,6 @@ def attend(
     queries = as_operand(sums + count * width, cache)  # [count, width]
     states = sums + 2 * count * width
 
-    first_block = max(0, position - reach + 1) // BLOCK * BLOCK
-    for key in range(first_block, min(end, first_block + BLOCK)):
-        prefetch_slot(cache, slots[key], slot_size)
     for query in range(count):
         source = qkv + ((start + query // group) * (heads + 2 * kv_heads) + kv_head * group + query % group) * dim
         state, unit = states + query * _STATE_SIZE, splat(1.0)
@@ -96,8 +100,10 @@ def attend(
         store(state + _WEIGHT, 0.0)
         store(state + _SCALE, unit * scale)
 
-    for block in range(first_block, end, BLOCK):
-        values = gather(cache, slot_size, slots + block, end - block, width, keys, offsets, spare_values, units)
+    for block in range(_first_block(position, reach), end, BLOCK):
+        left = end - block
+        upcoming = (cache, slots + (block + BLOCK), left - BLOCK) if left > BLOCK else next_task
+        values = gather(cache, slot_size, slots + block, left, width, keys, offsets, spare_values, units, upcoming)
         for first in range(max(0, block - position) * group, count, TILE_ROWS):
             rows = min(TILE_ROWS, count - first)
             multiply(rows, queries + first * width, width, keys, depth, scores)
@@ -123,6 +129,11 @@ def attend(
         target = out + ((start + query // group) * heads + kv_head * group + query % group) * dim
         for index in range(0, dim, LANES):
             store_part(target + index, load(sums + (query * width + index)) * share, dim - index)
+
+
+@inlined
+def _first_block(position: int, reach: int) -> int:
+    return max(0, position - reach + 1) // BLOCK * BLOCK
 
 
 @inlined

@@ -23,6 +23,8 @@ from logitd.engine.backends.cpu.vectors import (
 
 BLOCK = PANEL  # Keys are walked in blocks of this many positions, counted from position 0.
 
+Upcoming = tuple[Pointer, Pointer, int]  # The block that is needed next: its head's cache, its slots and their count.
+
 
 def slot_size(dim: int, paired: bool) -> int:
     return 2 * -(-dim // (2 * LANES)) * LANES + 2 if paired else 2 * dim
@@ -82,10 +84,12 @@ def rotate_and_store(
 
 
 @inlined
-def prefetch_slot(cache: Pointer, slot: int, slot_size: int) -> None:
-    start = cache + slot * slot_size
-    for index in range(0, slot_size, LANES if holds_pairs(cache) else 2 * LANES):
-        prefetch(start + index)
+def _prefetch_slot(upcoming: Upcoming, index: int, slot_size: int) -> None:
+    cache, slots, count = upcoming
+    if index < count:
+        start = cache + slots[index] * slot_size
+        for offset in range(0, slot_size, LANES if holds_pairs(cache) else 2 * LANES):
+            prefetch(start + offset)
 
 
 @inlined
@@ -99,8 +103,9 @@ def gather(
     offsets: Pointer,
     values: Pointer,
     units: Pointer,
+    upcoming: Upcoming,
 ) -> Pointer:
-    """Prepare the next block of the `left` positions, and prefetch the one after it.
+    """Prepare the next block of the `left` positions.
 
     `keys` becomes [depth, BLOCK]. Row i of the values starts at `offsets[i]` from the returned pointer; floats
     stay in the cache, and pairs go to `values` [BLOCK / 2, width]. `units` becomes [2, BLOCK].
@@ -109,8 +114,9 @@ def gather(
     for first in range(0, BLOCK, LANES):
         for key in range(first, first + LANES):
             offset = offsets[key] = slots[min(key, left - 1)] * slot_size
-            if key + BLOCK < left:
-                prefetch_slot(cache, slots[key + BLOCK], slot_size)
+            # Prefetches are spread thin, over both loops where there are two: a burst would stall the core.
+            if not (holds_pairs(cache) and key % 2):
+                _prefetch_slot(upcoming, key // 2 if holds_pairs(cache) else key, slot_size)
             if holds_pairs(cache):
                 stored = retype(cache + (offset + 2 * depth), np.float32)
                 units[key], units[BLOCK + key] = stored[0], stored[1]
@@ -118,9 +124,10 @@ def gather(
             transpose(cache + index, offsets + first, keys + (index * BLOCK + first))
     if not holds_pairs(cache):
         return cache + depth
-    for pair in range(value_rows(cache, left)):
+    for pair in range(BLOCK // 2):
+        _prefetch_slot(upcoming, BLOCK // 2 + pair, slot_size)
         key = pair + pair // LANES * LANES
-        for index in range(0, depth, LANES):
+        for index in range(0, depth if key < left else 0, LANES):
             source = cache + (depth + index)
             interleave(source + offsets[key], source + offsets[key + LANES], values + (pair * width + 2 * index))
         offsets[pair] = pair * width
