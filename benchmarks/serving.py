@@ -98,6 +98,9 @@ def health(server):
         ("refusing 15 MiB of text", 400, {"prompt": "word " * (3 * 2**20)}),
         ("refusing 15 MiB of escaped text", 400, {"prompt": "天" * (5 * 2**19)}),
         ("refusing 15 MiB of ids", 400, {"prompt": ids(2_300_000)}),
+        ("refusing 15 MiB of empty lists", 400, {"prompt": [[]] * 3_900_000}),
+        ("refusing 900 over-long texts", 400, {"prompt": ["a " * 8500] * 900}),
+        ("truncating 15 MiB of text", 200, {"prompt": "word " * (3 * 2**20), "truncate_prompt_tokens": 10}),
     ):
         data = json.dumps(body).encode()
         with sampling(lambda: server.http.get("/health").elapsed.total_seconds()) as waits:

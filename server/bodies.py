@@ -5,6 +5,7 @@ import logging
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal, NoReturn, TypeVar
 
+import numpy as np
 from pydantic import BaseModel, ConfigDict, Field
 
 from logitd.engine.frontend.fields import Messages, Prompts, RequestModel, Text, TokenIds
@@ -17,7 +18,14 @@ logger = logging.getLogger(__name__)
 _MOST_FIELDS = 512  # In one body, and among the unknown names that are remembered.
 _unknown_fields: set[str] = set()
 
-MOST_TOKENIZED = 2**22  # Characters for /tokenize, and ids for /detokenize.
+# The JSON parser holds the GIL, and so stops every stream, except while it calls a Python function.
+_LARGE_BODY = 2**20
+_YIELDING: dict[str, Any] = {
+    "parse_int": lambda digits: int(digits),
+    "parse_float": lambda digits: float(digits),
+    "object_hook": lambda fields: fields,
+}
+_MOST_PARTS = 2**19  # Lists, objects and strings. It has no such hook for a list or a string.
 
 
 def _open(**example: Any) -> ConfigDict:
@@ -80,7 +88,7 @@ class ScoreBody(Body, ScoreRequest):
 class TokenizeBody(Body, ChatOptions):
     model_config = _open(prompt="The sky")
 
-    prompt: Text | None = Field(None, max_length=MOST_TOKENIZED)
+    prompt: Text | None = None
     messages: Messages | None = None
     add_special_tokens: bool | None = Field(None, description="by default on for a prompt and off for messages")
     return_token_strs: bool = True
@@ -105,8 +113,11 @@ AnyBody = TypeVar("AnyBody", bound=Body)
 
 def parse_body(data: bytes, model: type[AnyBody], query: Mapping[str, str]) -> AnyBody:
     """Read a body as JSON, whatever its Content-Type. This takes long for a large one, so call it in a thread."""
+    large = len(data) > _LARGE_BODY
+    if large and _count_parts(data) > _MOST_PARTS:
+        raise InvalidRequestError(f"the body holds over {_MOST_PARTS:,} lists, objects and strings; send less at once")
     try:
-        fields = json.loads(data or b"{}", parse_constant=_refuse_constant)
+        fields = json.loads(data or b"{}", parse_constant=_refuse_constant, **(_YIELDING if large else {}))
     except (ValueError, RecursionError) as error:
         raise InvalidRequestError(f"the body is not valid JSON: {error}") from None
     if not isinstance(fields, dict):
@@ -126,6 +137,14 @@ def log_unknown_fields(body: BaseModel) -> None:
         if name not in _unknown_fields:
             _unknown_fields.add(name)
             logger.warning("ignoring the unknown request field %r", name)
+
+
+def _count_parts(data: bytes) -> int:
+    """Count the strings, and the opening brackets outside them."""
+    codes = np.frombuffer(data.replace(b"\\\\", b"..").replace(b'\\"', b".."), np.uint8)
+    quotes = codes == ord('"')
+    opens = ((codes == ord("[")) | (codes == ord("{"))) & ~np.logical_xor.accumulate(quotes)
+    return int(np.count_nonzero(quotes) // 2 + np.count_nonzero(opens))
 
 
 def _refuse_constant(name: str) -> NoReturn:

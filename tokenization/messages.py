@@ -8,11 +8,16 @@ from logitd.errors import InvalidRequestError
 
 Message = dict[str, Any]
 
+_MOST_MESSAGES = 1 << 15  # A conversation is rendered whole before its length is known, and that cost needs a bound.
+
 
 def template_messages(messages: Sequence[Mapping[str, Any]], template: str) -> list[Message]:
     """Return copies whose content is one string and whose tool arguments are objects."""
     if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
         raise InvalidRequestError("messages must be a list of at least one message.", "messages")
+    if len(messages) > _MOST_MESSAGES:
+        message = f"messages has {len(messages):,} entries; at most {_MOST_MESSAGES:,} are allowed."
+        raise InvalidRequestError(message, "messages", "context_length_exceeded")
     return [_message(message, f"messages[{index}]", template) for index, message in enumerate(messages)]
 
 

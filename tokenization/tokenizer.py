@@ -12,6 +12,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from logitd.errors import InvalidRequestError, StartupError
+from logitd.tokenization.lengths import batches, needed_part, too_long
 from logitd.tokenization.literal import LiteralSpecials
 from logitd.tokenization.markup import CallFormat, find_call_format
 from logitd.tokenization.messages import Message, template_messages
@@ -26,7 +27,7 @@ from logitd.tokenization.tool_prompt import (
 from logitd.tokenization.vocabulary import read_token_bytes, token_string
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
-_CHARACTERS_PER_TOKEN = 8  # More than ordinary text has, so a text that fits is nearly always encoded only once.
+_LONGEST_BAD_WORD = 256
 _RESERVED_TEMPLATE_KWARGS = {
     *inspect.signature(PreTrainedTokenizerFast.apply_chat_template).parameters,
     "conversations",
@@ -75,11 +76,19 @@ class Tokenizer:
         self._text_tables: dict[frozenset[int], list[bytes]] = {}
 
     def encode(
-        self, texts: Sequence[str], *, add_special_tokens: bool = True, limit: int | None = None, param: str = "prompt"
+        self,
+        texts: Sequence[str],
+        *,
+        add_special_tokens: bool = True,
+        limit: int | None = None,
+        keep: int | None = None,
+        param: str = "prompt",
     ) -> list[list[int]]:
-        """Encode raw texts, in which special tokens count. One of over `limit` tokens is refused, and quickly."""
-        batch = _encode(self.backend, texts, add_special_tokens, limit, param)
-        return [self._checked(ids, add_special_tokens, limit, param) for ids in batch]
+        """Encode raw texts, in which special tokens count.
+
+        Of each, only the last `keep` tokens are returned. Without `keep`, one of over `limit` tokens is refused.
+        """
+        return self._encode(texts, add_special_tokens, limit, keep, param)
 
     def encode_chat(
         self,
@@ -92,6 +101,7 @@ class Tokenizer:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         add_special_tokens: bool = False,
         limit: int | None = None,
+        keep: int | None = None,
     ) -> list[list[int]]:
         """Encode a conversation jointly with each of `continuations`, which are raw texts."""
         if add_generation_prompt and continue_final_message:
@@ -108,23 +118,19 @@ class Tokenizer:
                 "This model has no chat template. Send a plain prompt, or start with --chat-template.", "messages"
             )
         conversation = template_messages(messages, template)
-        if tools or any("tool_calls" in message or message["role"] == "tool" for message in conversation):
-            if self.call_format is None:
-                conversation, tools = spell_out_tools(conversation, tools), None
-            elif self.call_format.short_ids:
-                shorten_call_ids(conversation)
-        hidden = self._literal.hide(conversation) if self._literal else conversation
+        try:
+            if tools or any("tool_calls" in message or message["role"] == "tool" for message in conversation):
+                if self.call_format is None:
+                    conversation, tools = spell_out_tools(conversation, tools), None
+                elif self.call_format.short_ids:
+                    shorten_call_ids(conversation)
+            hidden = self._literal.hide(conversation) if self._literal else conversation
+        except RecursionError:
+            raise InvalidRequestError("messages or tools are nested too deeply.", "messages") from None
         prompt = self._render(hidden, tools, options)
         texts = [prompt + continuation for continuation in continuations]
-        if self._literal is None or hidden == conversation:
-            return self.encode(texts, add_special_tokens=add_special_tokens, limit=limit, param="messages")
-        encoder, model_ids = self._literal.encoder
-        batch = _encode(encoder, list(map(self._literal.swap, texts)), False, limit, "messages")
-        start = self._start_ids if add_special_tokens else []
-        return [
-            self._checked(start + [model_ids.get(i, i) for i in ids], add_special_tokens, limit, "messages")
-            for ids in batch
-        ]
+        literal = None if hidden == conversation else self._literal
+        return self._encode(texts, add_special_tokens, limit, keep, "messages", literal)
 
     def decode(self, ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:
         """Undo `encode` for a whole text. Unlike `TextStream`, this drops the space that SentencePiece puts first."""
@@ -145,11 +151,12 @@ class Tokenizer:
 
     def bad_word_ids(self, words: Sequence[str]) -> tuple[tuple[int, ...], ...]:
         """Return the id sequences that spell each word, bare and after a space."""
-        if not all(word.strip() for word in words):
-            raise InvalidRequestError("bad_words cannot hold an empty word.", "bad_words")
+        if not all(word.strip() and len(word) <= _LONGEST_BAD_WORD for word in words):
+            message = f"Each of bad_words must have 1 to {_LONGEST_BAD_WORD} characters, and not only spaces."
+            raise InvalidRequestError(message, "bad_words")
         bare = [word.lstrip() for word in words]
         spellings = [lead + word for word in bare for lead in ("", " ", "\n")]
-        batch = self.encode(spellings, add_special_tokens=False, limit=256, param="bad_words")
+        batch = self.encode(spellings, add_special_tokens=False, param="bad_words")
         # SentencePiece puts a space before a text, so there the bare word shows only after a line break.
         for ids in batch[2::3]:
             del ids[: next((n for n, i in enumerate(ids) if self.token_bytes[i].strip()), 0)]
@@ -205,47 +212,37 @@ class Tokenizer:
             raise InvalidRequestError(f"The chat template refused these messages: {error!s:.300}", "messages") from None
         return text
 
-    def _checked(self, ids: list[int], added_specials: bool, limit: int | None, param: str) -> list[int]:
-        if added_specials and len(ids) > 1 and ids[0] == ids[1] and ids[:1] == self._start_ids:
-            del ids[0]  # The text had its own BOS.
+    def _encode(
+        self,
+        texts: Sequence[str],
+        add_special_tokens: bool,
+        limit: int | None,
+        keep: int | None,
+        param: str,
+        literal: LiteralSpecials | None = None,
+    ) -> list[list[int]]:
+        encoder, model_ids = literal.encoder if literal else (self.backend, {})
+        results: list[list[int]] = [[] for _ in texts]
+        for batch in batches(texts):
+            parts = [literal.swap(texts[index]) if literal else texts[index] for index in batch]
+            parts = [needed_part(encoder, part, limit, keep, param) for part in parts]
+            encodings = encoder.encode_batch_fast(parts, add_special_tokens=add_special_tokens)
+            for index, encoding in zip(batch, encodings, strict=True):
+                ids = encoding.ids
+                if literal:  # Its encoder adds no tokens, and numbers the special ones in its own way.
+                    ids = (self._start_ids if add_special_tokens else []) + [model_ids.get(i, i) for i in ids]
+                if add_special_tokens and len(ids) > 1 and ids[0] == ids[1] and ids[:1] == self._start_ids:
+                    del ids[0]  # The text had its own BOS.
+                results[index] = self._checked(ids[-keep:] if keep else ids, limit, param)
+        return results
+
+    def _checked(self, ids: list[int], limit: int | None, param: str) -> list[int]:
         if limit is not None and len(ids) > limit:
-            raise _too_long(str(len(ids)), limit, param)
+            raise too_long(str(len(ids)), limit, param)
         if ids and max(ids) >= self.vocab_size:
             token = self.backend.id_to_token(max(ids))
             raise InvalidRequestError(f"{param} holds the token {token!r}, which this model's weights lack.", param)
         return ids
-
-
-def _encode(
-    encoder: tokenizers.Tokenizer, texts: Sequence[str], add_special_tokens: bool, limit: int | None, param: str
-) -> list[list[int]]:
-    for text in texts:
-        try:
-            text.encode()
-        except UnicodeEncodeError:
-            raise InvalidRequestError(f"{param} holds a lone surrogate, which is not Unicode text.", param) from None
-        if limit is not None:
-            _refuse_huge(encoder, text, limit, param)
-    return [encoding.ids for encoding in encoder.encode_batch_fast(list(texts), add_special_tokens=add_special_tokens)]
-
-
-def _refuse_huge(encoder: tokenizers.Tokenizer, text: str, limit: int, param: str) -> None:
-    """Encode ever longer starts of the text, so that the cost of a refusal follows the limit and not the text."""
-    # A cut changes only the tokens beside it, and never by this margin.
-    certain = limit + 256
-    length = certain * _CHARACTERS_PER_TOKEN
-    while length < len(text):
-        if len(encoder.encode_batch_fast([text[:length]], add_special_tokens=False)[0]) > certain:
-            raise _too_long(f"over {limit}", limit, param)
-        length *= 2
-
-
-def _too_long(count: str, limit: int, param: str) -> InvalidRequestError:
-    return InvalidRequestError(
-        f"{param} has {count} tokens, but the maximum context length is {limit} tokens.",
-        param,
-        "context_length_exceeded",
-    )
 
 
 def _load(folder: Path, allow_missing: bool) -> Any:

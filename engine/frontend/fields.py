@@ -26,14 +26,14 @@ def _refuse_boolean(value: object) -> object:
 Text = Annotated[str, AfterValidator(check_text)]
 Int = Annotated[int, BeforeValidator(_refuse_boolean)]
 Count = Annotated[Int, Field(description="null is off, 0 the actual token alone, k adds the best k, -1 all")]
+Objects = Annotated[list[dict[str, Any]], Field(fail_fast=True)]
 LogprobsFormat = Literal["json", "base64"]
 
-# These can hold millions of values, so `Inputs` checks them, length first. The types here make the schema.
+# These can hold millions of values, so they are checked where they are used, length first. These make the schema.
 TokenIds = SkipValidation[list[int]]
 TextOrIds = SkipValidation[str | list[int]]
 Prompts = SkipValidation[str | list[int] | list[str] | list[list[int]] | None]
-Objects = Annotated[list[dict[str, Any]], Field(fail_fast=True)]
-Messages = Annotated[Objects, Field(min_length=1)]
+Messages = SkipValidation[list[dict[str, Any]]]
 
 
 class RequestModel(BaseModel):

@@ -49,7 +49,7 @@ class Frontend:
             trust_special_tokens=config.trust_special_tokens,
             allow_missing=config.load_format == "dummy",
         )
-        self.inputs = Inputs(self.tokenizer, engine.max_model_len, self.limits)
+        self.inputs = Inputs(self.tokenizer, engine.max_model_len)
         self._planner = ReplyPlanner(self.tokenizer)
         self._end_ids = {*end_token_ids(engine.folder), self.tokenizer.eos_token_id}
         self._defaults = sampling_defaults(engine.folder) if config.generation_config == "auto" else {}
@@ -159,7 +159,7 @@ class Frontend:
         return Sampling(
             temperature=0.0 if params.greedy else params.temperature,
             top_k=params.top_k if 0 < params.top_k < self.engine.vocab_size else 0,
-            top_p=params.top_p,
+            top_p=params.nucleus,
             min_p=params.min_p,
             repetition_penalty=params.repetition_penalty,
             frequency_penalty=params.frequency_penalty,

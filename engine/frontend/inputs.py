@@ -1,18 +1,16 @@
 """Texts, conversations and id lists become token ids that the engine can trust."""
 
 import reprlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from logitd.engine.frontend.limits import Limits
 from logitd.engine.frontend.params import ChatOptions
 from logitd.errors import InvalidRequestError
+from logitd.tokenization.lengths import too_long
 from logitd.tokenization.tokenizer import Tokenizer
 from logitd.tokenization.tools import Tools
-
-_LONGEST_TRUNCATED = 1 << 20  # Tokens. A text is encoded whole before it is cut, and that cost needs a bound.
 
 
 def as_list(value: Any, field: str, expected: str) -> list[Any]:
@@ -34,10 +32,9 @@ def split_prompts(prompt: Any, field: str) -> list[Any]:
 
 
 class Inputs:
-    def __init__(self, tokenizer: Tokenizer, max_model_len: int, limits: Limits) -> None:
+    def __init__(self, tokenizer: Tokenizer, max_model_len: int) -> None:
         self._tokenizer = tokenizer
         self._max_model_len = max_model_len
-        self._limits = limits
 
     def ids(self, ids: Any, field: str, longest: int | None = None) -> list[int]:
         """Return a checked copy of a list of ids."""
@@ -71,25 +68,16 @@ class Inputs:
                 raise InvalidRequestError(f"{field} holds {value}, but a bias runs from -100 to 100", field)
         return dict(zip(self.ids(list(bias), field), bias.values(), strict=True))
 
-    def text(self, text: str, field: str, add_special_tokens: bool = True) -> list[int]:
-        """Encode a text of any length."""
-        return self._tokenizer.encode([text], add_special_tokens=add_special_tokens, param=field)[0]
-
     def prompts(
         self, prompts: list[Any], field: str, add_special_tokens: bool = True, keep: int | None = None
     ) -> list[list[int]]:
         """Return prompts that are not empty and fit the context. `keep` is `truncate_prompt_tokens`."""
-        self._limits.check("max_prompts", len(prompts), field, "prompts")
         texts = [prompt for prompt in prompts if isinstance(prompt, str)]
         if "" in texts:  # Refused even where a start token would fill it, so that all models agree.
             raise InvalidRequestError(f"{field} cannot be empty", field)
+        limit, keep = self._max_model_len, self._kept(keep)
         encoded = iter(
-            self._encode(
-                lambda limit: self._tokenizer.encode(
-                    texts, add_special_tokens=add_special_tokens, limit=limit, param=field
-                ),
-                keep,
-            )
+            self._tokenizer.encode(texts, add_special_tokens=add_special_tokens, limit=limit, keep=keep, param=field)
         )
         batch = [next(encoded) if isinstance(p, str) else as_list(p, field, "a text or token ids") for p in prompts]
         return [self.ids(self.fit(ids, field, keep), field) for ids in batch]
@@ -101,43 +89,35 @@ class Inputs:
         add_special_tokens: bool = False,
         continuations: Sequence[str] = ("",),
         keep: int | None = None,
+        must_fit: bool = True,
     ) -> list[list[int]]:
         """Encode a conversation jointly with each continuation."""
         tools = Tools.from_request(options.tools, options.tool_choice, options.parallel_tool_calls)
         effort = {"reasoning_effort": options.reasoning_effort} if options.reasoning_effort else {}
         opens_turn = options.add_generation_prompt
-        batch = self._encode(
-            lambda limit: self._tokenizer.encode_chat(
-                messages,
-                continuations=continuations,
-                tools=tools.definitions if tools else None,
-                add_generation_prompt=not options.continue_final_message if opens_turn is None else opens_turn,
-                continue_final_message=options.continue_final_message,
-                chat_template_kwargs=effort | options.chat_template_kwargs,
-                add_special_tokens=add_special_tokens,
-                limit=limit,
-            ),
-            keep,
+        batch = self._tokenizer.encode_chat(
+            messages,
+            continuations=continuations,
+            tools=tools.definitions if tools else None,
+            add_generation_prompt=not options.continue_final_message if opens_turn is None else opens_turn,
+            continue_final_message=options.continue_final_message,
+            chat_template_kwargs=effort | options.chat_template_kwargs,
+            add_special_tokens=add_special_tokens,
+            limit=self._max_model_len if must_fit else None,
+            keep=self._kept(keep),
         )
-        return [self.fit(ids, "messages", keep) for ids in batch]
+        return [self.fit(ids, "messages") for ids in batch] if must_fit else batch
 
     def fit(self, ids: list[Any], field: str, keep: int | None = None) -> list[Any]:
-        if keep is not None:
-            ids = ids[-(self._max_model_len if keep == -1 else keep) :]
+        ids = ids[-keep:] if keep else ids
         if not ids:
             raise InvalidRequestError(f"{field} cannot be empty", field)
         if len(ids) > self._max_model_len:
-            message = f"{field} has {len(ids)} tokens, but the maximum context length is {self._max_model_len} tokens"
-            raise InvalidRequestError(message, field, "context_length_exceeded")
+            raise too_long(str(len(ids)), self._max_model_len, field)
         return ids
 
-    def _encode(self, encode: Callable[[int], list[list[int]]], keep: int | None) -> list[list[int]]:
-        if keep is None:
-            return encode(self._max_model_len)
-        try:
-            return encode(limit := max(_LONGEST_TRUNCATED, self._max_model_len))
-        except InvalidRequestError as error:
-            if error.code != "context_length_exceeded":
-                raise
-            message = f"{error.param} has over {limit:,} tokens, which is too long to truncate"
-            raise InvalidRequestError(message, error.param, error.code) from None
+    def _kept(self, keep: int | None) -> int | None:
+        """Keeping more than fits is the same as not truncating."""
+        if keep is None or keep > self._max_model_len:
+            return None
+        return self._max_model_len if keep == -1 else keep

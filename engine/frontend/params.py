@@ -13,6 +13,7 @@ Choices = Annotated[list[Text], Field(min_length=1, fail_fast=True)]
 Stops = Annotated[list[Phrase], Field(max_length=64, fail_fast=True)]
 
 MIN_TEMPERATURE, MAX_TEMPERATURE = 1e-5, 1e4  # Between these, scaled logits stay finite in float32.
+_SMALLEST_NUCLEUS = 1e-9  # The best token always has more than this.
 
 # Other servers honour these, so ignoring one would change the answer in silence.
 UNSUPPORTED = frozenset(
@@ -71,7 +72,7 @@ class GenerationParams(CommonOptions):
     )
 
     temperature: float = Field(default=1.0, ge=0, le=MAX_TEMPERATURE)
-    top_p: float = Field(default=1.0, gt=0, le=1)
+    top_p: float = Field(default=1.0, ge=0, le=1, description="0 keeps the best token alone")
     top_k: Int = Field(default=0, ge=-1, description="0 and -1 are off")
     min_p: float = Field(default=0.0, ge=0, le=1)
     repetition_penalty: float = Field(default=1.0, ge=0.001, le=1000)
@@ -118,6 +119,10 @@ class GenerationParams(CommonOptions):
     @property
     def greedy(self) -> bool:
         return self.temperature < MIN_TEMPERATURE
+
+    @property
+    def nucleus(self) -> float:
+        return max(self.top_p, _SMALLEST_NUCLEUS)
 
     def token_budget(self) -> int | None:
         return self.max_tokens

@@ -66,5 +66,5 @@ def _in_mode(spec: ScoreSpec, params: GenerationParams, config: EngineConfig) ->
     return replace(
         spec,
         temperature=params.temperature if params.temp_scaled_logprobs and not params.greedy else 1.0,
-        top_p=params.top_p if params.top_p_normalized_logprobs else 1.0,
+        top_p=params.nucleus if params.top_p_normalized_logprobs else 1.0,
     )

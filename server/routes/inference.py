@@ -1,5 +1,6 @@
 """The routes that run the model."""
 
+from logitd.engine.frontend.inputs import as_list
 from logitd.errors import InvalidRequestError
 from logitd.server import schemas
 from logitd.server.bodies import ChatBody, CompletionBody, GenerateBody, ScoreBody
@@ -38,5 +39,6 @@ def add_inference_routes(router: Router) -> None:
             raise InvalidRequestError("echo needs a route that returns text; use prompt_logprobs", "echo")
         if body.cache_salt:
             params = params.model_copy(update={"cache_salt": body.cache_salt})
-        generation = frontend.complete(body.token_ids, params, field="token_ids", default_max_tokens=None)
+        prompt = as_list(body.token_ids, "token_ids", "a list of token ids")
+        generation = frontend.complete([prompt], params, field="token_ids", default_max_tokens=None)
         return GenerateReply(generation, body, params, table)

@@ -8,10 +8,11 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from logitd.errors import InvalidRequestError
 from logitd.server import schemas
-from logitd.server.bodies import MOST_TOKENIZED, DetokenizeBody, TokenizeBody
+from logitd.server.bodies import DetokenizeBody, TokenizeBody
 from logitd.server.routes.router import Router
 
 _NO_KEY: dict[str, Any] = {"security": []}
+_MOST_DETOKENIZED = 2**22  # Ids.
 
 
 def add_info_routes(router: Router) -> None:
@@ -53,11 +54,11 @@ def add_info_routes(router: Router) -> None:
 
     @router.post("/tokenize", TokenizeBody, schemas.Tokenized)
     def tokenize(body: TokenizeBody) -> dict[str, Any]:
-        """The ids of a prompt or a conversation."""
+        """The ids of a prompt or a conversation, also of one that is longer than the context."""
         if body.prompt is not None and body.messages is None:
-            ids = frontend.inputs.text(body.prompt, "prompt", body.add_special_tokens is not False)
+            [ids] = tokenizer.encode([body.prompt], add_special_tokens=body.add_special_tokens is not False)
         elif body.prompt is None and body.messages is not None:
-            [ids] = frontend.inputs.chat(body.messages, body, add_special_tokens=bool(body.add_special_tokens))
+            [ids] = frontend.inputs.chat(body.messages, body, bool(body.add_special_tokens), must_fit=False)
         else:
             raise InvalidRequestError("give either prompt or messages", "prompt")
         strings = [tokenizer.token_strings[token] for token in ids] if body.return_token_strs else None
@@ -66,4 +67,4 @@ def add_info_routes(router: Router) -> None:
     @router.post("/detokenize", DetokenizeBody, schemas.Detokenized)
     def detokenize(body: DetokenizeBody) -> dict[str, Any]:
         """The text of some ids."""
-        return {"prompt": tokenizer.decode(frontend.inputs.ids(body.tokens, "tokens", MOST_TOKENIZED))}
+        return {"prompt": tokenizer.decode(frontend.inputs.ids(body.tokens, "tokens", _MOST_DETOKENIZED))}

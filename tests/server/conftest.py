@@ -7,7 +7,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, normalizers, processors
 
 from tests.support.models import SMOL, tiny_model
-from tests.support.server import Server
+from tests.support.server import FAULTS, Server
 
 
 @pytest.fixture(scope="session")
@@ -56,11 +56,11 @@ def checkpoints(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def guarded(checkpoints):
-    """The small model behind two keys and tight limits, with weight updates and without request logs."""
+    """The small model behind two keys and tight limits, with weight updates, planted faults and no request logs."""
     flags = (
         *("--api-key", "second-key", "--allowed-origins", "https://app.example", "--served-model-name", "small"),
         *("--max-body-mib", 1, "--max-queued-requests", 3, "--max-result-memory-mib", 24, "--client-timeout", 1),
         *("--enable-weight-updates", checkpoints),
     )
-    with Server(checkpoints / "0", *flags, key="first-key") as server:
+    with Server(checkpoints / "0", *flags, key="first-key", program=FAULTS) as server:
         yield server

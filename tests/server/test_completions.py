@@ -99,6 +99,12 @@ def test_sampling_settings_leave_the_values_alone(server):
         assert best(**settings) == best(temperature=0)
 
 
+def test_a_top_p_of_zero_keeps_the_best_token_alone(server):
+    only = choice(server, "The sky", top_p=0, logprobs=0, top_p_normalized_logprobs=True)
+    assert only["text"] == choice(server, "The sky", temperature=0)["text"]
+    assert only["logprobs"]["token_logprobs"] == pytest.approx([0] * 16, abs=1e-6)
+
+
 def test_partial_characters_keep_distinct_keys(smol):
     maps = choice(smol, "今日の天気は", temperature=0, logprobs=20, max_tokens=4)["logprobs"]["top_logprobs"]
     assert [len(top) for top in maps] == [20] * 4

@@ -24,11 +24,11 @@ def paused(server):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_client_that_leaves_frees_its_work(guarded, stream):
-    before = guarded.metrics()["generated_tokens_total"]
-    with guarded.send(PATH, **ENDLESS, n=4, stream=stream):
+    with guarded.send(PATH, **ENDLESS, n=4, stream=stream, cache_salt="slow"):
         guarded.wait_for(sequences_running=4)
+        before = guarded.metrics()["steps_total"]
     guarded.wait_until_idle()
-    assert guarded.metrics()["generated_tokens_total"] - before < 4 * 4000
+    assert guarded.metrics()["steps_total"] - before < 100
 
     with paused(guarded):
         with guarded.send(PATH, **ENDLESS, stream=stream):

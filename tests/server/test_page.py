@@ -10,7 +10,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.support.models import tiny_model
-from tests.support.server import Server, events
+from tests.support.server import FAULTS, Server, events
 
 KEY = "page-key"
 MARKUP = "It's <img src=x onerror=alert(1)> <b>$HOME</b> 今日の😀\nend"
@@ -30,7 +30,7 @@ def browser():
 
 @pytest.fixture(scope="module")
 def keyed(browser):
-    with Server(tiny_model(), key=KEY) as server:
+    with Server(tiny_model(), key=KEY, program=FAULTS) as server:
         yield server
 
 
@@ -125,12 +125,17 @@ def test_a_wrong_key_is_explained_and_the_message_is_kept(page):
     expect(page.get_by_label("Message")).to_have_value("Hello")
 
 
-def test_tokens_stream_in_until_stopped(page):
+def test_tokens_stream_in_until_stopped(page, keyed):
+    def slow_down(route):
+        route.continue_(post_data=route.request.post_data_json | {"cache_salt": "slow", "ignore_eos": True})
+
+    page.route("**/v1/completions", slow_down)
     page.get_by_label("Max tokens").fill("8000")
     page.get_by_role("button", name="Run").click()
     expect(page.locator(".token:not(.given)").first).to_be_attached()
-    page.get_by_role("button", name="Stop").click()
+    page.get_by_role("button", name="Stop").press("Enter")
     expect(page.get_by_role("status")).to_have_text("Stopped.")
+    keyed.wait_until_idle()
 
 
 def test_nothing_overflows_a_narrow_screen(page):

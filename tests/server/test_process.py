@@ -10,10 +10,9 @@ import sys
 import pytest
 
 from logitd.cli import build_parser, main
-from tests.support.server import ROOT, Server, events, reply_on, wait_until
+from tests.support.server import FAULTS, ROOT, Server, events, reply_on, wait_until
 
 PATH = "/v1/completions"
-FAULTS = ("-m", "tests.support.faults")
 SLOW = {"prompt": "a", "cache_salt": "slow", "ignore_eos": True}
 
 
@@ -65,7 +64,7 @@ class TestFaults:
     @pytest.fixture(scope="class")
     @staticmethod
     def faulty(checkpoints):
-        flags = ("--watchdog-timeout", 0.5, "--max-logprobs", 5, "--generation-config", "auto")
+        flags = ("--watchdog-timeout", 1.5, "--max-logprobs", 5, "--generation-config", "auto")
         with Server(checkpoints / "0", *flags, program=FAULTS) as server:
             yield server
 
@@ -85,7 +84,7 @@ class TestFaults:
         faulty.wait_until_idle()
 
     def test_a_busy_engine_is_healthy(self, faulty):
-        with faulty.send(PATH, **SLOW, max_tokens=24, stream=True) as connection:
+        with faulty.send(PATH, **SLOW, max_tokens=36, stream=True) as connection:
             stream = reply_on(connection)
             while stream.read1():
                 assert faulty.http.get("/health").status_code == 200
@@ -94,6 +93,7 @@ class TestFaults:
         assert faulty.refusal(PATH, 503, prompt="a", cache_salt="hang")["code"] == "engine_hung"
         assert faulty.http.get("/health").status_code == 503
         faulty.refusal(PATH, 503, prompt="a")
+        faulty.process.send_signal(signal.SIGUSR1)
         wait_until(lambda: faulty.http.get("/health").status_code == 200)
         faulty.wait_until_idle()
 
@@ -113,12 +113,14 @@ def test_sigterm_finishes_running_requests_up_to_the_deadline(checkpoints):
         assert "--enable-logprob" in server.refusal(PATH, prompt="a", logprobs=0)["message"]
 
         with (
-            server.send(PATH, **SLOW, max_tokens=24) as short,
+            server.send(PATH, prompt="a", cache_salt="hang", max_tokens=1) as short,
             server.send(PATH, **SLOW, max_tokens=8000, stream=True) as long,
         ):
-            server.wait_for(sequences_running=2)
+            server.wait_for(open_requests=2)
             server.process.send_signal(signal.SIGTERM)
-            assert json.load(reply_on(short))["usage"]["completion_tokens"] == 24
+            wait_until(lambda: "with 2 requests still open" in server.log)
+            server.process.send_signal(signal.SIGUSR1)
+            assert json.load(reply_on(short))["usage"]["completion_tokens"] == 1
             assert events(reply_on(long).read())[-1]["error"]["code"] == "shutting_down"
         assert server.process.wait(30) == 0
         assert "Traceback" not in server.log

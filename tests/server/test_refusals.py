@@ -1,5 +1,7 @@
 """A caller's mistake is a 4xx that names the field, before any stream opens."""
 
+import json
+
 import openai
 import pytest
 
@@ -81,7 +83,10 @@ def test_bad_counts(refuses, count):
         (CHAT, "messages", []),
         (CHAT, "messages", [{"role": "user", "content": "\udc00"}]),
         (CHAT, "messages", [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]),
+        (CHAT, "messages", [{"role": "user", "content": "a"}] * 40_000),
+        (CHAT, "messages", [{"role": "user", "content": "a", "name": json.loads("[" * 600 + "]" * 600)}]),
         (SCORE, "continuations", [""]),
+        (GENERATE, "token_ids", [[5], [6]]),
         (GENERATE, "token_ids", "text"),
         ("/tokenize", "prompt", None),
     ],
@@ -102,6 +107,13 @@ def test_both_spellings_of_a_huge_count_get_the_same_refusal_before_any_work(ser
 def test_bodies_that_are_no_json_object(server, body):
     reply = server.http.post(COMPLETIONS, content=body)
     assert reply.status_code == 400 and "JSON" in reply.json()["error"]["message"]
+
+
+def test_a_body_of_countless_lists_is_refused_but_brackets_in_a_text_are_not_counted(server):
+    for part in ([], {}, ""):
+        assert "objects and strings" in server.refusal(COMPLETIONS, user="\\", prompt=[part] * 600_000)["message"]
+    body = {"user": '\\"' + "[{" * 600_000, "temperature": 0.5, "max_tokens": 1, "return_token_ids": True}
+    assert server.complete([5, 6], **body)["choices"][0]["prompt_token_ids"] == [5, 6]
 
 
 def test_model_names(guarded):

@@ -42,6 +42,11 @@ def test_models_and_tokenizer_routes(server):
     assert info["eos_token"] == "<|im_end|>" and "<|im_start|>" in info["chat_template"]
 
 
+def test_a_conversation_longer_than_the_context_can_be_counted(server):
+    reply = server.post("/tokenize", messages=[{"role": "user", "content": "word " * 9000}])
+    assert reply["count"] > 9000 > reply["max_model_len"]
+
+
 def test_both_records_show_the_input_as_readable_text_on_one_line(server):
     ids = server.post("/tokenize", prompt="你好")["tokens"]
     for path, body in (("/v1/chat/completions", {"messages": HELLO}), ("/v1/completions", {"prompt": ids})):

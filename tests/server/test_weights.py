@@ -3,7 +3,7 @@ import json
 import pytest
 
 from tests.support.models import reference_logprobs
-from tests.support.server import reply_on
+from tests.support.server import reply_on, wait_until
 
 IDS = [1, 260, 261, 262]
 
@@ -41,9 +41,10 @@ def test_bad_updates_change_nothing(guarded, checkpoints, tmp_path):
 
 @pytest.mark.parametrize("mode", ["abort", "keep"])
 def test_pausing_a_running_request(trained, mode):
-    body = {"prompt": IDS, "max_tokens": 3000, "ignore_eos": True}
+    body = {"prompt": IDS, "max_tokens": 1000, "ignore_eos": True, "cache_salt": "slow"}
+    before = trained.metrics()["generated_tokens_total"]
     with trained.send("/v1/completions", **body) as connection:
-        trained.wait_for(sequences_running=1)
+        wait_until(lambda: trained.metrics()["generated_tokens_total"] > before)
         assert trained.http.post("/pause", params={"mode": mode}).status_code == 200
         version = trained.post("/update_weights", weight_dir="1")["weight_version"]
         trained.post("/resume")
@@ -53,7 +54,7 @@ def test_pausing_a_running_request(trained, mode):
     else:
         old, new = only["weight_versions"]
         assert only["finish_reason"] == "length" and old == {"first_token": 0, "version": version - 1}
-        assert new["version"] == version and 0 < new["first_token"] < 3000
+        assert new["version"] == version and 0 < new["first_token"] < 1000
 
 
 def test_resetting_the_prefix_cache(guarded):

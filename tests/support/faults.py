@@ -1,24 +1,26 @@
 """`logitd`, with faults that a request sets off through its `cache_salt`."""
 
+import signal
 import sys
+import threading
 import time
 
 from logitd.cli import main
 from logitd.engine.engine import Engine
 from logitd.server.replies import CompletionReply
 
-HANG_SECONDS = 3
-
 
 def plant():
-    step, tokens_of, slept = Engine._step, CompletionReply._tokens_of, []
+    """`hang` stops the engine until SIGUSR1. `slow` holds it to 20 steps a second, until the weights change."""
+    step, tokens_of, released = Engine._step, CompletionReply._tokens_of, threading.Event()
+    signal.signal(signal.SIGUSR1, lambda *_: released.set())
 
     def faulty_step(engine):
-        salts = {task.cache_salt[-4:] for task in engine._scheduler.tasks}
+        salts = {task.cache_salt[-4:] for task in engine._scheduler.tasks if len(task.weight_versions) < 2}
         if "die" in salts:
             raise RuntimeError("planted")
-        if "hang" in salts and not slept:
-            slept.append(time.sleep(HANG_SECONDS))
+        if "hang" in salts:
+            released.wait()
         if "slow" in salts:
             time.sleep(0.05)
         step(engine)

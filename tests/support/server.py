@@ -16,6 +16,7 @@ from pathlib import Path
 import httpx
 
 ROOT = Path(__file__).parents[2]
+FAULTS = ("-m", "tests.support.faults")
 
 
 class Server:

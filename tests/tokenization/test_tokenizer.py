@@ -1,4 +1,5 @@
 import json
+import random
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -190,6 +191,30 @@ def test_a_huge_text_is_refused_without_being_counted(tokenizer):
     with pytest.raises(InvalidRequestError, match="has over 8192 tokens") as caught:
         tokenizer.encode(["a cat " * 2_500_000], limit=8192)
     assert caught.value.code == "context_length_exceeded"
+
+
+def test_a_batch_is_refused_at_its_longest_text_and_otherwise_keeps_its_order(tokenizer):
+    texts = [f"{i} " + "a cat " * (i * 37 % 101 * 20) for i in range(101)]
+    assert tokenizer.encode(texts) == [tokenizer.encode([text])[0] for text in texts]
+    # The surrogate would be the complaint, if the texts were all read before any was measured.
+    with pytest.raises(InvalidRequestError, match="maximum context length"):
+        tokenizer.encode(["\udc00", *["a cat " * 3000] * 900], limit=4096)
+
+
+@pytest.mark.parametrize("keep", [1, 300])
+def test_truncating_gives_the_last_tokens_of_the_whole_text(tokenizer, keep):
+    pieces = ["a cat", " ", "\n", "天気", "1234567", "-" * 900, "a" * 901, " " * 333, tokenizer.eos_token]
+    draw = random.Random(keep)
+    texts = ["".join(draw.choices(pieces, k=draw.randrange(1, 200))) for _ in range(8)] + ["x y " + "1" * 9001]
+    assert tokenizer.encode(texts, keep=keep) == [ids[-keep:] for ids in tokenizer.encode(texts)]
+    for chat in map(user, texts[:3]):
+        assert tokenizer.encode_chat(chat, keep=keep) == [tokenizer.encode_chat(chat)[0][-keep:]]
+
+
+def test_only_the_end_of_a_huge_text_is_read_to_truncate_it(tokenizer):
+    assert tokenizer.encode(["a cat " * 2_500_000], keep=9) == [tokenizer.encode(["a cat " * 9])[0][-9:]]
+    with pytest.raises(InvalidRequestError, match="too long to truncate"):
+        tokenizer.encode(["a" * 5_000_000], keep=9)
 
 
 def test_a_token_that_the_weights_lack_is_refused():

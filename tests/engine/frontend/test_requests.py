@@ -54,10 +54,10 @@ def refusal(request, *args, **fields):
         "best_of": [2],
         "max_tokens": [-1],
         "temperature": [-1, float("nan"), float("inf")],
-        "top_p": [0, 1.1],
+        "top_p": [-0.1, 1.1],
         "seed": [2**64],
         "stop": ["", ["a"] * 65, [1], "\ud800"],
-        "bad_words": [[" "], "word"],
+        "bad_words": [[" "], "word", ["a" * 257]],
         "logit_bias": [{"a": 1}, {1: 101}, {1: "nan"}, {1: None}, {1.5: 1}, [1], dict.fromkeys(range(V + 1), 0)],
         "allowed_token_ids": [[], 3, "12"],
         "truncate_prompt_tokens": [0, -2],
@@ -116,6 +116,7 @@ def test_token_budgets():
     assert refusal(complete, min_tokens=5, max_tokens=4).param == "min_tokens"
     assert complete(prompt=list(range(600)), truncate_prompt_tokens=3).tasks[0].prompt == [597, 598, 599]
     assert len(complete(prompt="word " * 900, truncate_prompt_tokens=-1).tasks[0].prompt) == 512
+    assert refusal(complete, prompt="word " * 900, truncate_prompt_tokens=600).code == "context_length_exceeded"
 
 
 def test_limits():
