@@ -18,6 +18,7 @@ from typing import NamedTuple
 
 import httpx
 
+TLS = httpx.create_ssl_context()
 SCHEMA = {
     "type": "array",
     "minItems": 100,
@@ -122,15 +123,21 @@ def check(body, reply):
             assert len(choice["logprobs"]["top_logprobs"]) == rows, "logprob rows are missing"
 
 
-async def run_once(client, model, workload, checked):
-    bodies, free_clients = workload.bodies(), asyncio.Semaphore(workload.clients)
+async def run_once(url, model, workload, checked):
+    bodies = workload.bodies()
+    replies, unsent = [None] * len(bodies), enumerate(bodies)
 
-    async def post(body):
-        async with free_clients:
-            return await client.post(workload.route, json={"model": model, **body})
+    async def work(client):
+        async with client:
+            for index, body in unsent:
+                replies[index] = await client.post(workload.route, json={"model": model, **body})
 
+    # A connection pool each: one large pool would cost more processor time than some servers do.
+    clients = [
+        httpx.AsyncClient(base_url=url, timeout=900, verify=TLS, trust_env=False) for _ in range(workload.clients)
+    ]
     began = time.perf_counter()
-    replies = await asyncio.gather(*map(post, bodies))
+    await asyncio.gather(*map(work, clients))
     seconds = time.perf_counter() - began
     for body, reply in zip(bodies, replies, strict=True):
         assert reply.status_code == 200, reply.text[:120]
@@ -149,17 +156,15 @@ async def main():
     parser.add_argument("--save", type=Path, help="write each workload's median seconds to this JSON file")
     args = parser.parse_args()
 
-    medians, limits = {}, httpx.Limits(max_connections=None)
-    async with httpx.AsyncClient(base_url=args.url, timeout=900, limits=limits, trust_env=False) as client:
-        model = (await client.get("/v1/models")).json()["data"][0]["id"]
-        for name in (each for given in args.names for each in (WIDER if given == "wider" else [given])):
-            try:
-                times = [await run_once(client, model, workloads[name], not args.unchecked) for _ in range(args.runs)]
-            except (AssertionError, KeyError, TypeError, httpx.HTTPError) as error:
-                print(f"{name:15} failed: {error!r}", flush=True)
-            else:
-                medians[name] = round(statistics.median(times), 3)
-                print(f"{name:15} {medians[name]:7.3f} s  ({min(times):.3f} to {max(times):.3f})", flush=True)
+    model, medians = httpx.get(f"{args.url}/v1/models", trust_env=False).json()["data"][0]["id"], {}
+    for name in (each for given in args.names for each in (WIDER if given == "wider" else [given])):
+        try:
+            times = [await run_once(args.url, model, workloads[name], not args.unchecked) for _ in range(args.runs)]
+        except (AssertionError, KeyError, TypeError, httpx.HTTPError) as error:
+            print(f"{name:15} failed: {error!r}", flush=True)
+        else:
+            medians[name] = round(statistics.median(times), 3)
+            print(f"{name:15} {medians[name]:7.3f} s  ({min(times):.3f} to {max(times):.3f})", flush=True)
     if args.save:
         args.save.write_text(json.dumps(medians, indent=2) + "\n")
 
