@@ -6,13 +6,12 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import psutil
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from logitd.engine.backends.base import Attention, Backend, Batch, Controls, Linear, Summary
-from logitd.engine.backends.cpu import attention, dense, head
+from logitd.engine.backends.cpu import attention, dense, head, resources
 from logitd.engine.backends.cpu.cache import rotate_and_store, slot_size
 from logitd.engine.backends.cpu.operations import Operation, operation
 from logitd.engine.backends.cpu.tiles import HAS_BFLOAT16_DOT, HAS_WHOLE_DOT, PANEL, TILE_ROWS
@@ -37,7 +36,7 @@ class CpuBackend(Backend):
             self.cache_dtype = torch.float32
             self.dtype = torch.float32 if dtype == torch.float16 else dtype
         self._paired_cache = dtype != torch.float32 and HAS_WHOLE_DOT and not portable
-        self._workers = Workers(torch.get_num_threads())
+        self._workers = Workers(resources.cores())
         self._recording: list[Operation] | None = None
         self._slab = torch.empty(0, dtype=torch.uint8)
         self._nothing = torch.empty(0, dtype=torch.float32)
@@ -144,7 +143,7 @@ class CpuBackend(Backend):
             self._recording = None
 
     def cache_budget(self, worst_step: Callable[[], object], utilization: float) -> int:
-        return psutil.virtual_memory().available
+        return resources.free_memory()
 
     def settle(self) -> None:
         """Keep torch's operations on this thread serial: its OpenMP pool would fight the workers for the cores."""
