@@ -3,10 +3,10 @@
 import json
 import logging
 from collections.abc import Iterator, Mapping
-from typing import Any, Literal, NoReturn, TypeVar
+from typing import Any, Literal, NoReturn, Self, TypeVar, cast
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from logitd.engine.frontend.fields import Messages, Prompts, RequestModel, Text, TokenIds
 from logitd.engine.frontend.params import ChatOptions, ChatParams, SamplingParams
@@ -79,6 +79,11 @@ class GenerateBody(StreamableBody):
     sampling_params: GenerateParams = Field(default_factory=GenerateParams)
     request_id: Text | None = Field(None, max_length=256, description="returned in the reply")
     cache_salt: Text = Field("", max_length=1024)
+
+    @model_validator(mode="after")
+    def _refuse_misplaced(self) -> Self:
+        self.refuse_extra(SamplingParams.model_fields.keys() - {"user"}, "belongs in sampling_params")
+        return self
 
 
 class ScoreBody(Body, ScoreRequest):
@@ -155,3 +160,7 @@ def _extra_names(model: BaseModel) -> Iterator[str]:
     yield from (name[:64] for name in model.model_extra or ())
     if isinstance(model, GenerateBody):
         yield from _extra_names(model.sampling_params)
+    if isinstance(model, ScoreBody) and isinstance(items := cast(object, model.items), list):  # Not yet checked.
+        for item in items:
+            if isinstance(item, dict):
+                yield from (name[:64] for name in item if name not in ScoreRequest.model_fields)

@@ -26,7 +26,7 @@ _TIMER_RESOLUTION = 0.001
 
 
 class Service:
-    """Apart from `parse` and `_deliver`, everything here runs on the event loop."""
+    """Apart from `parse`, `check_model` and `_deliver`, everything here runs on the event loop."""
 
     def __init__(self, frontend: Frontend, settings: ServerSettings) -> None:
         self.frontend = frontend
@@ -55,10 +55,13 @@ class Service:
 
     def parse(self, data: bytes, model: type[AnyBody], query: Mapping[str, str]) -> AnyBody:
         body = parse_body(data, model, query)
-        if body.model not in (None, "", "default", *self.model_names):
-            message = f"model {body.model!r:.200} is not served here; this server has {self.model_names[0]!r}"
-            raise HttpError(404, message, "model", "model_not_found")
+        self.check_model(body.model)
         return body
+
+    def check_model(self, name: str | None) -> None:
+        if name not in (None, "", "default", *self.model_names):
+            message = f"model {name!r:.200} is not served here; this server has {self.model_names[0]!r}"
+            raise HttpError(404, message, "model", "model_not_found")
 
     def fault(self) -> HttpError | None:
         """Say why the engine cannot serve, if it cannot."""

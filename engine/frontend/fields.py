@@ -1,6 +1,7 @@
 """The base of every request model, and the field types that they share."""
 
 import reprlib
+from collections.abc import Container
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, SkipValidation, ValidationError
@@ -8,12 +9,12 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from logitd.errors import InvalidRequestError
 
 
-def check_text(text: str, field: str | None = None) -> str:
+def _check_text(text: str) -> str:
     """JSON and Python can both hold half of a surrogate pair, which no tokenizer or log can take."""
     try:
         text.encode()
     except UnicodeEncodeError as error:
-        raise InvalidRequestError(f"{field or 'the text'} holds a lone surrogate at {error.start}", field) from None
+        raise InvalidRequestError(f"the text holds a lone surrogate at {error.start}") from None
     return text
 
 
@@ -23,7 +24,7 @@ def _refuse_boolean(value: object) -> object:
     return value
 
 
-Text = Annotated[str, AfterValidator(check_text)]
+Text = Annotated[str, AfterValidator(_check_text)]
 Int = Annotated[int, BeforeValidator(_refuse_boolean)]
 Count = Annotated[Int, Field(description="null is off, 0 the actual token alone, k adds the best k, -1 all")]
 Objects = Annotated[list[dict[str, Any]], Field(fail_fast=True)]
@@ -46,6 +47,12 @@ class RequestModel(BaseModel):
             super().__init__(**{name: value for name, value in fields.items() if value is not None})
         except ValidationError as error:
             raise _first_mistake(error) from None
+
+    def refuse_extra(self, names: Container[str], reason: str) -> None:
+        """Where unknown fields are ignored, ignoring these would change the answer in silence."""
+        for name, value in (self.model_extra or {}).items():
+            if name in names and value is not False and value not in ("", [], {}):
+                raise InvalidRequestError(f"{name} {reason}", name)
 
 
 def _first_mistake(error: ValidationError) -> InvalidRequestError:

@@ -15,8 +15,8 @@ Stops = Annotated[list[Phrase], Field(max_length=64, fail_fast=True)]
 MIN_TEMPERATURE, MAX_TEMPERATURE = 1e-5, 1e4  # Between these, scaled logits stay finite in float32.
 _SMALLEST_NUCLEUS = 1e-9  # The best token always has more than this.
 
-# Other servers honour these, so ignoring one would change the answer in silence.
-UNSUPPORTED = frozenset(
+# Other servers honour these.
+_UNSUPPORTED = frozenset(
     {"audio", "documents", "function_call", "functions", "logits_processors", "prompt_embeds", "suffix"}
     | {"chat_template", "structural_tag", "use_beam_search", "web_search_options"}
 )
@@ -40,9 +40,7 @@ class CommonOptions(RequestModel):
 
     @model_validator(mode="after")
     def _refuse_unsupported(self) -> Self:
-        for name, value in (self.model_extra or {}).items():
-            if value and name in UNSUPPORTED:
-                raise InvalidRequestError(f"{name} is not supported", name)
+        self.refuse_extra(_UNSUPPORTED, "is not supported")
         return self
 
 

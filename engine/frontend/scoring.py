@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import Field, SkipValidation, model_validator
+from pydantic import ConfigDict, Field, SkipValidation, model_validator
 
 from logitd.engine.frontend.fields import Count, Messages, TextOrIds
 from logitd.engine.frontend.inputs import as_list
@@ -21,6 +21,10 @@ if TYPE_CHECKING:
     from logitd.engine.frontend.frontend import Frontend
 
 _ENCODE_BATCH = 64  # Each joint text repeats the context, so only this many are in memory at once.
+_GENERATION_FIELDS = frozenset(
+    {"allowed_token_ids", "logit_bias", "logprobs", "logprobs_mode", "prompt_logprobs", "stream"}
+    | {"top_p_normalized_logprobs", "truncate_prompt_tokens"}
+)
 
 
 class ScoreItem(ChatOptions):
@@ -41,9 +45,19 @@ class ScoreRequest(ScoreItem, CommonOptions):
     temperature: float = Field(default=1.0, ge=MIN_TEMPERATURE, le=MAX_TEMPERATURE)
 
     @model_validator(mode="after")
-    def _check_items(self) -> Self:
+    def _check_together(self) -> Self:
+        self.refuse_extra(_GENERATION_FIELDS, "is for generating, and does not apply to scoring")
         if self.items is not None and (beside := self.model_fields_set & {"context", "messages", "continuations"}):
             raise InvalidRequestError(f"items cannot be sent with {min(beside)}", "items")
+        return self
+
+
+class _ListedItem(ScoreItem):
+    model_config = ConfigDict(extra="allow")
+
+    @model_validator(mode="after")
+    def _refuse_misplaced(self) -> Self:
+        self.refuse_extra(_GENERATION_FIELDS | ScoreRequest.model_fields.keys(), "cannot be set for one item")
         return self
 
 
@@ -83,8 +97,9 @@ class Scoring(Job):
             raise InvalidRequestError("items must be a list of at least one object", "items")
         for index, fields in enumerate(items):
             try:
-                item = ScoreItem(**fields)
-                self._add_item(request.model_copy(update={f: getattr(item, f) for f in item.model_fields_set}), spec)
+                item = _ListedItem(**fields)
+                own = {name: getattr(item, name) for name in item.model_fields_set & ScoreItem.model_fields.keys()}
+                self._add_item(request.model_copy(update=own), spec)
             except InvalidRequestError as error:
                 where = f"items[{index}]"
                 raise InvalidRequestError(f"{where}: {error}", f"{where}.{error.param}", error.code) from None

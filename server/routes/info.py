@@ -40,12 +40,15 @@ def add_info_routes(router: Router) -> None:
     @app.get("/v1/models")
     async def models() -> schemas.Models:
         """The one model, under each of its names."""
+        return schemas.Models(data=[await model(name) for name in service.model_names])
+
+    @app.get("/v1/models/{name:path}")
+    async def model(name: str) -> schemas.Model:
+        """The model under one of its names."""
+        service.check_model(name)
         root, longest = frontend.config.model, service.engine.max_model_len
-        cards = [
-            schemas.Model(id=name, created=service.started_at, root=root, max_model_len=longest)
-            for name in service.model_names
-        ]
-        return schemas.Models(data=cards)
+        name = name if name in service.model_names else service.model_names[0]
+        return schemas.Model(id=name, created=service.started_at, root=root, max_model_len=longest)
 
     @app.get("/tokenizer_info")
     async def tokenizer_info() -> schemas.TokenizerInfo:

@@ -87,6 +87,9 @@ def test_bad_counts(refuses, count):
         (CHAT, "messages", [{"role": "user", "content": "a", "name": json.loads("[" * 600 + "]" * 600)}]),
         (SCORE, "continuations", [""]),
         (GENERATE, "token_ids", [[5], [6]]),
+        (SCORE, "truncate_prompt_tokens", 1),
+        (SCORE, "prompt_logprobs", 0),
+        (GENERATE, "temperature", 0),
         (GENERATE, "token_ids", "text"),
         ("/tokenize", "prompt", None),
     ],
@@ -116,9 +119,18 @@ def test_a_body_of_countless_lists_is_refused_but_brackets_in_a_text_are_not_cou
     assert server.complete([5, 6], **body)["choices"][0]["prompt_token_ids"] == [5, 6]
 
 
+def test_an_items_unknown_field_is_logged_and_a_misplaced_one_refused(server):
+    plain = server.post(SCORE, items=[VALID[SCORE]])["items"]
+    assert server.post(SCORE, items=[{**VALID[SCORE], "row_name": "a"}])["items"] == plain
+    assert "row_name" in server.log
+    assert server.refusal(SCORE, items=[{**VALID[SCORE], "temperature": 2}])["param"] == "items[0].temperature"
+
+
 def test_model_names(guarded):
     for name in (None, "", "default", "small"):
         assert guarded.complete("a", model=name, max_tokens=0)["model"] == "small"
+    assert guarded.openai.models.retrieve("default") == guarded.openai.models.list().data[0]
+    assert guarded.http.get("/v1/models/other/model").json()["error"]["code"] == "model_not_found"
     with pytest.raises(openai.NotFoundError, match="small") as caught:
         guarded.openai.chat.completions.create(model="other", messages=[{"role": "user", "content": "a"}])
     assert (caught.value.param, caught.value.code) == ("model", "model_not_found")
