@@ -267,6 +267,7 @@ class Engine:
         backend, release = self._runner.backend, "source"
         with suppress(PackageNotFoundError):
             release = version("logitd")
-        precision = (backend.dtype, backend.activation_dtype, backend.cache_dtype)
-        parts = (release, self.config.load_format, weights, backend.device.type, precision)
+        precision = (backend.dtype, backend.activation_dtype, self._runner.cache_dtype)
+        device = torch.cuda.get_device_name() if backend.device.type == "cuda" else "cpu"
+        parts = (release, self.config.load_format, weights, device, precision)
         return "fp_" + blake2b(repr(parts).encode(), digest_size=6).hexdigest()

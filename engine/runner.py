@@ -25,12 +25,13 @@ class Runner:
         self._inputs = backend.empty(6 * max_rows, dtype=torch.int32)
         self._lanes, self._max_rows = lanes, max_rows
         self.allocate(0)
+        # The back end chooses the caches' form, so it is read from the padding slot.
+        self.cache_dtype = self._caches[0].dtype
+        self._slot_bytes = sum(cache.nbytes for cache in (*self._caches, self._hidden_cache))
 
     def slots_in(self, memory: int) -> int:
         """How many slots fit in this many bytes, with the table that lists them."""
-        keys_and_values = sum(2 * layer.kv_heads * layer.head_dim for layer in self._model.attention)
-        hidden = self._model.hidden_size * self.backend.activation_dtype.itemsize
-        slot, column = keys_and_values * self.backend.cache_dtype.itemsize + hidden, 4 * self._lanes
+        slot, column = self._slot_bytes, 4 * self._lanes
         return max(memory // (slot + column), (memory - column * self._model.max_model_len) // slot)
 
     def allocate(self, slots: int) -> None:

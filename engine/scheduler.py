@@ -172,7 +172,8 @@ class Scheduler:
         if not (self._waiting and self._lanes.free):
             return None
         sequence = self._waiting[0]
-        if sequence.unread or (sequence.suspect and any(other.suspect for other in self._running)):
+        # Nobody enters behind a suspect, which would take the blame for the newcomer's failure.
+        if sequence.unread or (self._running and next(reversed(self._running)).suspect):
             return None
         matched = self._lanes.match(sequence)
         # Leave a slot for each running sequence, or the newcomer would be preempted at once.

@@ -3,11 +3,13 @@
 import subprocess
 import sys
 import threading
+from functools import partial
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
+from logitd.engine.backends.cpu.backend import CpuBackend
 from logitd.engine.scores import ScoreSpec
 from logitd.engine.task import Sampling
 from logitd.errors import EngineError, InvalidRequestError, StartupError
@@ -40,6 +42,16 @@ def test_an_update_replaces_the_weights_and_all_cached_results(model_type):
         driver.engine.update_weights(model(1, model_type))
         assert driver.run(**SCORED).bits == fresh(SCORED, 1, model_type).bits != old.bits
         assert driver.engine.fingerprint != fingerprint
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+def test_processors_share_a_fingerprint_only_if_they_share_their_bits(dtype):
+    results = []
+    for portable in (False, True):
+        with Driver(model(), partial(CpuBackend, portable=portable), device="cpu", dtype=dtype) as driver:
+            results.append((driver.engine.fingerprint, driver.run(**SCORED).bits))
+    (fingerprint, bits), (other_fingerprint, other_bits) = results
+    assert (fingerprint == other_fingerprint) == (bits == other_bits)
 
 
 @pytest.mark.parametrize("last", [torch.ones(3), torch.full((500, 64), torch.nan), torch.ones(500, 64).int(), "text"])
@@ -87,17 +99,19 @@ def test_a_pause_ends_running_tasks_and_holds_new_ones(driver, mode, ending):
 
 def test_a_step_that_fails_ends_only_the_task_that_causes_it(driver, monkeypatch):
     backend = driver.engine._runner.backend
-    summarize = backend.summarize
+    summarize, short, latecomers = backend.summarize, {**LONG, "max_tokens": 20}, []
+    faulty = {**short, "scores": ScoreSpec(k=33)}
 
     def fail_on_33(logits, targets, k, **options):
         if k == 33:
+            if not latecomers:  # It arrives while the others are being tried again.
+                latecomers.extend(driver.submit(faulty))
             raise MemoryError
         return summarize(logits, targets, k, **options)
 
     monkeypatch.setattr(backend, "summarize", fail_on_33)
-    short = {**LONG, "max_tokens": 20}
-    before, culprit, after = driver.run_all(SCORED, {**short, "scores": ScoreSpec(k=33)}, short)
-    assert isinstance(culprit.task.error, MemoryError)
+    before, culprit, after = driver.run_all(SCORED, faulty, short)
+    assert [type(outcome.task.error) for outcome in driver.wait([culprit, *latecomers])] == [MemoryError] * 2
     assert (before.bits, after.bits) == (fresh(SCORED).bits, fresh(short).bits)
     assert driver.engine.stats().held_slots == 0
 

@@ -5,14 +5,14 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from logitd.engine.models import architectures
 from logitd.engine.scores import ScoreSpec
 from logitd.errors import StartupError
 from tests.support.comparison import V, assert_matches_transformers, greedy, random_prompts
 from tests.support.engine import Driver
-from tests.support.models import SMOL, reference_logprobs, tiny_model
+from tests.support.models import SMOL, real_text, reference_logprobs, tiny_model
 
 
 def rope(kind, **parameters):
@@ -81,13 +81,6 @@ def test_chunked_and_preempted_prompts_keep_every_row():
 
 def test_every_served_architecture_is_tested():
     assert {kind for kind, _ in MODELS.values()} == {*architectures.NATIVE, *architectures.HOSTED}
-
-
-def real_text(model, length):
-    """Python's own documentation: prose that every installation has."""
-    from pydoc_data.topics import topics
-
-    return AutoTokenizer.from_pretrained(model)(topics["execmodel"] + topics["objects"]).input_ids[:length]
 
 
 def test_smollm2_in_float32_matches_transformers():

@@ -8,7 +8,7 @@ from functools import cache
 from pathlib import Path
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from logitd.engine.models.checkpoint import locate
 
@@ -53,6 +53,13 @@ def _build(model_type, seed, config):
 @cache
 def locate_smol() -> Path:
     return locate(SMOL, None, weights=True)
+
+
+def real_text(model, length):
+    """Python's own documentation: prose that every installation has."""
+    from pydoc_data.topics import topics
+
+    return AutoTokenizer.from_pretrained(model)(topics["execmodel"] + topics["objects"]).input_ids[:length]
 
 
 @cache
