@@ -70,7 +70,8 @@ class CpuBackend(Backend):
     def new_cache(self, slots: int, kv_heads: int, head_dim: int) -> Tensor:
         shape = (kv_heads, slots, slot_size(head_dim, self._paired_cache))
         dtype = torch.int32 if self._paired_cache else self.cache_dtype
-        return self.empty(math.prod(shape) + PANEL, dtype=dtype)[:-PANEL].view(shape)
+        # Small pages: every head of every layer grows at once, and huge ones would all be faulted in by one step.
+        return torch.empty(math.prod(shape) + PANEL, dtype=dtype)[:-PANEL].view(shape)
 
     def embed(self, table: Linear, token_ids: Tensor, out: Tensor) -> None:
         layout = (table.in_features, table.weight.shape[1], self._paired)
