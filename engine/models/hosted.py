@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AutoModelForCausalLM
+from transformers.activations import NewGELUActivation
 from transformers.initialization import no_init_weights
 from transformers.pytorch_utils import Conv1D
 from transformers.utils.logging import set_tqdm_hook
@@ -18,7 +19,7 @@ from transformers.utils.logging import set_tqdm_hook
 from logitd.engine.backends.base import Attention, Backend, Batch
 from logitd.engine.models.base import Model
 from logitd.engine.models.checkpoint import CheckpointError, without_constants, without_tied_head
-from logitd.engine.models.hosted_layers import Embedding, Experts, Projection, StandIn
+from logitd.engine.models.hosted_layers import Embedding, Experts, Projection, StandIn, TanhGelu
 from logitd.engine.progress import Progress
 
 # Takes a layer's settings and its packed queries, keys and values; gives [rows, heads * head_dim].
@@ -150,6 +151,8 @@ class HostedModel(Model):
                 stand_ins[name] = Projection(backend, module)
             elif isinstance(getattr(module, "gate_up_proj", None), nn.Parameter):
                 stand_ins[name] = Experts(backend, module)
+            elif isinstance(module, NewGELUActivation):
+                stand_ins[name] = TanhGelu()
         for name, stand_in in stand_ins.items():
             wrapper.set_submodule(name, stand_in)
         if tied:

@@ -60,6 +60,13 @@ class Embedding(StandIn):
         return out.mul_(self._scale).view(*token_ids.shape, -1)
 
 
+class TanhGelu(StandIn):
+    """GPT-2's activation in one pass, where transformers spells it out in eight."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return nn.functional.gelu(x, approximate="tanh")
+
+
 class Experts(StandIn):
     """A mixture of SiLU-gated experts."""
 
