@@ -89,7 +89,7 @@ class Backend(ABC):
     overlap = False  # Launch the next step before reading this one.
     slow_capture = False  # Capture every bucket at start-up, not on first use.
     default_cache_share = 1.0  # Of `cache_budget`.
-    default_batched_tokens = 512
+    default_batched_tokens = 1024
     default_sequences = 256
     head_chunk_bytes = 32 << 20  # Of logits that exist at once.
 
