@@ -7,8 +7,9 @@ from logitd.engine.backends.cpu.pairs import as_operand, holds_pairs, length, st
 from logitd.engine.backends.cpu.tiles import PANEL, TILE_ROWS, multiply
 from logitd.engine.backends.cpu.vectors import (
     LANES,
+    LOG2_E,
     Pointer,
-    exp,
+    exp2,
     fma,
     inlined,
     lane_numbers,
@@ -25,7 +26,7 @@ from logitd.engine.backends.cpu.vectors import (
     where,
 )
 
-# A query's state is these vectors. The weights' sum is kept by lane, and the others fill all lanes.
+# A query's state is these vectors. Sums are kept by lane, and the others fill all lanes. Scores are powers of two.
 _PEAK, _WEIGHT, _SCALE, _DECAY, _UNIT, _STATE_SIZE = range(0, 6 * LANES, LANES)
 
 
@@ -98,7 +99,7 @@ def attend(
             store(sums + (query * width + index), 0.0)
         store(state + _PEAK, -1e30)
         store(state + _WEIGHT, 0.0)
-        store(state + _SCALE, unit * scale)
+        store(state + _SCALE, unit * (scale * LOG2_E))
 
     for block in range(_first_block(position, reach), end, BLOCK):
         left = end - block
@@ -107,11 +108,15 @@ def attend(
         for first in range(max(0, block - position) * group, count, TILE_ROWS):
             rows = min(TILE_ROWS, count - first)
             multiply(rows, queries + first * width, width, keys, depth, scores)
+            # Short loops, one stage each, let the processor work on several rows' chains at once.
             for row in range(rows):
                 last, state = position + (first + row) // group - block, states + (first + row) * _STATE_SIZE
-                _weigh(cache, scores + row * BLOCK, state, units, last - reach, last, softcap)
+                _score(cache, scores + row * BLOCK, state, units, last - reach, last, softcap)
+            for row in range(rows):
+                _weigh(cache, scores + row * BLOCK, states + (first + row) * _STATE_SIZE, units + BLOCK)
             for row in range(rows if holds_pairs(cache) else 0):
-                _pair_weights(scores + row * BLOCK, states + (first + row) * _STATE_SIZE, units + BLOCK)
+                weights, state = scores + row * BLOCK, states + (first + row) * _STATE_SIZE
+                store(state + _UNIT, store_pairs(weights, weights, BLOCK, splat(total(load(state + _UNIT)))))
             seen = value_rows(cache, position + (first + rows - 1) // group + 1 - block)
             for panel in range(0, width, PANEL):
                 multiply(rows, as_operand(scores, cache), BLOCK, values + panel, seen, products, offsets)
@@ -137,39 +142,37 @@ def _first_block(position: int, reach: int) -> int:
 
 
 @inlined
-def _weigh(
-    cache: Pointer, scores: Pointer, state: Pointer, key_units: Pointer, before: int, last: int, softcap: float
+def _score(
+    cache: Pointer, scores: Pointer, state: Pointer, units: Pointer, before: int, last: int, softcap: float
 ) -> None:
-    """Turn one query's products with a block's keys into weights. It sees the keys in (before, last]."""
+    """Turn one query's products with a block's keys into scores, and raise its peak. It sees the keys in (before, last]."""
     scale, masked = load(state + _SCALE), before >= 0 or last < BLOCK - 1
     old = peaks = load(state + _PEAK)
     for index in range(0, BLOCK, LANES):
-        score = load(scores + index) * (scale * load(key_units + index) if holds_pairs(cache) else scale)
+        score = load(scores + index) * (scale * load(units + index) if holds_pairs(cache) else scale)
         if softcap:
-            growth = exp(minimum(score * (2.0 / softcap), 80.0))
-            score = (growth - 1.0) / (growth + 1.0) * softcap
+            growth = exp2(minimum(score * (2.0 / softcap), 100.0))
+            score = (growth - 1.0) / (growth + 1.0) * (softcap * LOG2_E)
         if masked:
             key = lane_numbers(index)
             score = where(key > last, -np.inf, where(key > before, score, -np.inf))
         store(scores + index, score)
         peaks = maximum(score, peaks)
-    peak, weights = splat(largest(peaks)), splat(0.0)
-    for index in range(0, BLOCK, LANES):
-        weight = exp(load(scores + index) - peak)
-        store(scores + index, weight)
-        weights = weights + weight
-    decay = exp(old - peak)
-    store(state + _PEAK, peak)
-    store(state + _DECAY, decay)
-    store(state + _WEIGHT, fma(load(state + _WEIGHT), decay, weights))
+    store(state + _PEAK, largest(peaks))
+    store(state + _DECAY, old)
 
 
 @inlined
-def _pair_weights(weights: Pointer, state: Pointer, value_units: Pointer) -> None:
-    """Fold the values' units into the weights, and round those to pairs in place."""
-    sizes = splat(0.0)
+def _weigh(cache: Pointer, scores: Pointer, state: Pointer, value_units: Pointer) -> None:
+    peak, weights, sizes = load(state + _PEAK), splat(0.0), splat(0.0)
     for index in range(0, BLOCK, LANES):
-        weight = load(weights + index) * load(value_units + index)
-        store(weights + index, weight)
-        sizes = sizes + weight
-    store(state + _UNIT, store_pairs(weights, weights, BLOCK, splat(total(sizes))))
+        weight = exp2(load(scores + index) - peak)
+        weights = weights + weight
+        if holds_pairs(cache):  # The values' units go into the weights, whose sum then sets their own unit.
+            weight = weight * load(value_units + index)
+            sizes = sizes + weight
+        store(scores + index, weight)
+    decay = exp2(load(state + _DECAY) - peak)  # Until now it held the earlier peak.
+    store(state + _DECAY, decay)
+    store(state + _UNIT, sizes)
+    store(state + _WEIGHT, fma(load(state + _WEIGHT), decay, weights))

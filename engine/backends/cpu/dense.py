@@ -5,8 +5,9 @@ import math
 from logitd.engine.backends.cpu.tiles import PANEL, TILE_ROWS, multiply
 from logitd.engine.backends.cpu.vectors import (
     LANES,
+    LOG2_E,
     Pointer,
-    exp,
+    exp2,
     fma,
     inlined,
     load,
@@ -55,7 +56,7 @@ def linear(
                 value = load(place) + load(offset) if biased else load(place)
                 if gated:
                     up = load(place + columns) + load(offset + columns) if biased else load(place + columns)
-                    value = value / (1.0 + exp(minimum(0.0 - value, 87.0))) * up
+                    value = value / (1.0 + exp2(minimum(value * -LOG2_E, 126.0))) * up
                 target, left = out + (row * width + panel * columns + column), width - panel * columns - column
                 store_part(target, value + load_part(target, left) if accumulate else value, left)
 

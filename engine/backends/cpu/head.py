@@ -7,9 +7,10 @@ import numpy as np
 from logitd.engine.backends.cpu.ranking import STRIDE, best, between, count_above, id_of, work_floats
 from logitd.engine.backends.cpu.vectors import (
     LANES,
+    LOG2_E,
     Pointer,
     bits_of,
-    exp,
+    exp2,
     fma,
     inlined,
     largest,
@@ -175,7 +176,7 @@ def _first(row: Pointer, width: int, value: float) -> int:
 @inlined
 def _weigh(row: Pointer, weights: Pointer, padded: int, peak: float, coldness: float) -> None:
     for index in range(0, padded, LANES):
-        store(weights + index, exp((load(row + index) - peak) * coldness))
+        store(weights + index, exp2((load(row + index) - peak) * (coldness * LOG2_E)))
 
 
 @shared

@@ -14,6 +14,7 @@ from logitd.engine.backends.cpu.dense import sum_of_squares
 from logitd.engine.backends.cpu.vectors import (
     I32,
     LANES,
+    ROUNDER,
     WORDS,
     Pointer,
     Vector,
@@ -29,7 +30,6 @@ from logitd.engine.backends.cpu.vectors import (
 )
 
 RANGE = 32700.0  # Leaves room for rounding, so that no sum of products can overflow an int32.
-_ROUNDER = 1.5 * 2**23  # Adding it leaves the nearest whole number in a float's low bits.
 _LOW, _HIGH, _SIXTEEN = WORDS([0xFFFF] * LANES), WORDS([-0x10000] * LANES), WORDS([16] * LANES)
 
 
@@ -74,7 +74,7 @@ def store_pairs(target: Pointer, x: Pointer, count: int, size: Vector) -> Vector
     factor = RANGE / size
     for index in range(0, count, 2 * LANES):
         first, second = load_part(x + index, count - index), load_part(x + (index + LANES), count - index - LANES)
-        _store_low_halves(target + index // 2, fma(first, factor, _ROUNDER), fma(second, factor, _ROUNDER))
+        _store_low_halves(target + index // 2, fma(first, factor, ROUNDER), fma(second, factor, ROUNDER))
     return size * (1.0 / RANGE)
 
 

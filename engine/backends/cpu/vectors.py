@@ -4,6 +4,7 @@ The width is 16 on every processor: LLVM splits a vector over narrower registers
 No fast-math flag is ever set, so sums run in exactly the order written.
 """
 
+import math
 import operator
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -15,6 +16,8 @@ from numba.core.registry import cpu_target
 from numba.extending import intrinsic, lower_builtin, models, register_jitable, register_model, type_callable
 
 LANES = 16
+LOG2_E = math.log2(math.e)
+ROUNDER = 1.5 * 2**23  # Adding it leaves the nearest whole number in a float's low bits.
 FEATURES = frozenset(
     name[1:] for name in cpu_target.target_context.codegen().magic_tuple()[2].split(",") if name[:1] == "+"
 )
@@ -270,15 +273,13 @@ def minimum(a: Vector, b: Vector) -> Vector:
 
 
 @inlined
-def exp(x: Vector) -> Vector:
-    """Within two float32 roundings for x up to 88; exactly 1 at 0, and exactly 0 below -87."""
-    magic = 1.5 * 2**23 + 127  # Adding it rounds to a whole number, and leaves that in the low bits.
-    shifted = fma(x, 1.4426950408889634, magic)
-    whole = shifted - magic
-    rest = fma(whole, 1.904654323148236e-9, fma(whole, -0.6931471824645996, x))  # x - whole * ln 2
-    series = fma(fma(rest, 0.0013814566, 0.008368737), rest, 0.04166839)
-    series = fma(fma(fma(fma(series, rest, 0.16666521), rest, 0.49999994), rest, 1.0), rest, 1.0)
-    return where(x < -87.0, 0.0, series * _power_of_two(shifted))
+def exp2(x: Vector) -> Vector:
+    """Within 2e-7 for x up to 127; exactly 1 at 0, and exactly 0 from -127 down."""
+    x = maximum(-127.0, x)
+    shifted = x + (ROUNDER + 127)
+    rest = x - (shifted - (ROUNDER + 127))
+    series = fma(fma(fma(rest, 0.0013264733, 0.009671515), rest, 0.055507336), rest, 0.24022242)
+    return fma(fma(series, rest, 0.693147), rest, 1.0) * _power_of_two(shifted)
 
 
 @inlined
