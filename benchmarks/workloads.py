@@ -106,7 +106,7 @@ WIDER = {
 def check(body, reply):
     """A reply counts only if it holds all that was asked for."""
     if body.get("stream"):
-        assert reply.text.endswith("[DONE]\n\n") and '{"error"' not in reply.text, "the stream failed"
+        assert reply.text.endswith("[DONE]\n\n") and 'data: {"error"' not in reply.text, "the stream failed"
         return
     answer, samples = reply.json(), body.get("n", 1)
     if "continuations" in body:

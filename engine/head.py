@@ -26,8 +26,6 @@ class Head:
         self._backend = backend
         self._model = model
         self._logits = backend.empty(self.chunk_rows, model.vocab_size)
-        flags = np.unpackbits(np.arange(256, dtype=np.uint8), bitorder="little")
-        self._flags_of_byte = backend.upload(flags.view(np.int64))  # Eight booleans each.
 
     def launch(self, jobs: list[HeadJob], hidden_cache: Tensor) -> list[Collector]:
         collectors: list[Collector] = []
@@ -100,9 +98,7 @@ class Head:
         apply(penalties, torch.add)
         if any(banned is not None for banned in bans):
             nothing = np.zeros(-(-logits.shape[1] // 8), np.uint8)
-            packed = upload(np.concatenate([nothing if ban is None else ban for ban in bans]))
-            flags = self._flags_of_byte.index_select(0, packed.int()).view(torch.bool).view(len(logits), -1)
-            logits.masked_fill_(flags[:, : logits.shape[1]], -torch.inf)
+            self._backend.ban(logits, upload(np.stack([nothing if ban is None else ban for ban in bans])))
 
 
 def _chunks(jobs: list[HeadJob], limit: int) -> Iterator[list[tuple[HeadJob, slice]]]:

@@ -141,8 +141,8 @@ class Backend(ABC):
         `out` is `activation_dtype` [rows, heads * head_dim]. Values beyond `cache_dtype` saturate.
         """
 
-    # The head's operations, on float32 logits [rows, V] that may hold -inf. They leave the logits unchanged,
-    # and return ids within the vocabulary whatever the logits hold.
+    # The head's operations, on float32 logits [rows, V] that may hold -inf. Only `ban` changes the logits.
+    # They return ids within the vocabulary whatever the logits hold.
 
     @abstractmethod
     def summarize(self, logits: Tensor, targets: Tensor, k: int, *, entropy: bool = False) -> Summary:
@@ -156,6 +156,11 @@ class Backend(ABC):
         on what the last one kept, and a tie with a kept token is kept. The draw is the first id at which the
         running sum of kept weights, in id order, exceeds `uniform` times their total.
         """
+
+    def ban(self, logits: Tensor, bits: Tensor) -> None:
+        """Set logits to -inf where uint8 `bits` [rows, ceil(V / 8)] has a 1. An id's bit is `id % 8`."""
+        flags = bits[:, :, None] >> torch.arange(8, dtype=torch.uint8, device=bits.device) & 1
+        logits.masked_fill_(flags.flatten(1)[:, : logits.shape[1]].bool(), -torch.inf)
 
     # Running steps.
 

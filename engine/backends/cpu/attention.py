@@ -145,7 +145,7 @@ def _first_block(position: int, reach: int) -> int:
 def _score(
     cache: Pointer, scores: Pointer, state: Pointer, units: Pointer, before: int, last: int, softcap: float
 ) -> None:
-    """Turn one query's products with a block's keys into scores, and raise its peak. It sees the keys in (before, last]."""
+    """Turn one query's products into scores, and raise its peak. It sees the keys in (before, last]."""
     scale, masked = load(state + _SCALE), before >= 0 or last < BLOCK - 1
     old = peaks = load(state + _PEAK)
     for index in range(0, BLOCK, LANES):

@@ -129,6 +129,9 @@ class CpuBackend(Backend):
         self._issue(head.sample, rows, head.scratch_floats(width), logits, *controls, token_ids, cutoffs, width)
         return token_ids, cutoffs
 
+    def ban(self, logits: Tensor, bits: Tensor) -> None:
+        self._issue(head.ban, len(logits), 0, logits, bits, logits.shape[1])
+
     def tile_rows(self, heads_per_kv_head: int) -> int:
         return min(64, max(1, _QUERIES_PER_TILE // heads_per_kv_head))
 

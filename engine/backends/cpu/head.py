@@ -1,4 +1,4 @@
-"""Kernels on rows of logits: their statistics, and drawing from them. A task is one row."""
+"""Kernels on rows of logits: their statistics, bans, and drawing from them. A task is one row."""
 
 import math
 
@@ -11,16 +11,19 @@ from logitd.engine.backends.cpu.vectors import (
     Pointer,
     bits_of,
     exp2,
+    flags_of,
     fma,
     inlined,
     largest,
     load,
+    load_part,
     maximum,
     retype,
     shared,
     single,
     splat,
     store,
+    store_part,
     total,
     where,
 )
@@ -123,6 +126,14 @@ def sample(
             within -= weights[index]
             if within < 0:
                 break
+
+
+def ban(task: int, _: Pointer, logits: Pointer, bits: Pointer, width: int) -> None:
+    row, row_bits = logits + task * width, bits + task * ((width + 7) // 8)
+    for index in range(0, width, LANES):
+        left = width - index
+        banned = flags_of(row_bits[index // 8] | (row_bits[index // 8 + 1] if left > 8 else 0) << 8)
+        store_part(row + index, where(banned, -np.inf, load_part(row + index, left)), left)
 
 
 @inlined

@@ -21,6 +21,7 @@ from logitd.engine.backends.cpu.vectors import BFLOAT16, FLOAT16, I64, primitive
 _ELEMENTS = {
     torch.float32: types.float32,
     torch.float64: types.float64,
+    torch.uint8: types.uint8,
     torch.int32: types.int32,
     torch.bfloat16: BFLOAT16,
     torch.float16: FLOAT16,

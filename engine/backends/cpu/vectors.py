@@ -220,6 +220,11 @@ def bits_of(builder: Any, condition: Any) -> Any:
     return builder.zext(builder.bitcast(condition[0], I16), I64)
 
 
+@primitive(flags)
+def flags_of(builder: Any, bits: Any) -> Any:
+    return builder.bitcast(builder.trunc(bits[0], I16), FLAGS)
+
+
 @primitive(floats)
 def _power_of_two(builder: Any, exponent: Any) -> Any:
     """The exponent is held in the low bits of the operand, biased by 127."""

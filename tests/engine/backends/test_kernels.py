@@ -4,6 +4,7 @@ from dataclasses import replace
 from itertools import pairwise
 from math import inf, nan
 
+import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
@@ -286,6 +287,14 @@ def test_summarize_same_bits_for_any_batch_and_k(head_backend):
             assert_same(value[0][cut], whole[name][row][cut])
     plain = head_backend.summarize(logits.to(head_backend.device), integers(head_backend, targets), 0)
     assert_same(plain.log_sum.cpu(), whole["log_sum"])
+
+
+@pytest.mark.parametrize("vocab", [5, 16, 25, 50257])
+def test_ban(head_backend, vocab):
+    logits, banned = torch.randn(3, vocab), torch.rand(3, vocab) < 0.5
+    on_device = logits.to(head_backend.device, copy=True)
+    head_backend.ban(on_device, head_backend.upload(np.packbits(banned.numpy(), axis=1, bitorder="little")))
+    assert_same(on_device.cpu(), logits.masked_fill(banned, -inf))
 
 
 def run_sample(backend, logits, settings, uniform):
