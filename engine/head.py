@@ -88,9 +88,8 @@ class Head:
         bans, biases, repetitions, penalties = zip(*shapes, strict=True)
 
         def apply(edits: tuple[Edit, ...], change: Callable[[Tensor, Tensor], Tensor]) -> None:
-            places = np.concatenate([row * logits.shape[1] + edit.ids for row, edit in enumerate(edits)])
-            if len(places):
-                where, values = upload(places), upload(np.concatenate([edit.values for edit in edits]))
+            if places := [row * logits.shape[1] + edit.ids for row, edit in enumerate(edits) if len(edit.ids)]:
+                where, values = upload(np.concatenate(places)), upload(np.concatenate([edit.values for edit in edits]))
                 flat[where] = change(flat[where], values).nan_to_num()
 
         apply(biases, torch.add)

@@ -68,26 +68,20 @@ class Shaper:
         if self._counts:
             counts = np.fromiter(self._counts.values(), np.float64, len(self._counts))
             penalty = _edit(self._counts, -sampling.frequency_penalty * counts - sampling.presence_penalty)
-        banned = self._banned(generated)
-        return Shape(
-            None if banned is None else np.packbits(banned, bitorder="little"), self._bias, repetition, penalty
-        )
+        return Shape(self._banned(generated), self._bias, repetition, penalty)
 
-    def _banned(self, generated: int) -> NDArray[np.bool_] | None:
+    def _banned(self, generated: int) -> NDArray[np.uint8] | None:
         task, sampling = self._task, self._task.sampling
         early = generated < sampling.min_tokens
-        if not (early or task.constraint or sampling.bad_words or sampling.allowed_token_ids is not None):
-            return None
-        if task.constraint:
-            words = (~task.constraint.allowed()).view(np.uint8)
-            banned = np.unpackbits(words, count=self._vocab_size, bitorder="little").view(bool)
-        else:
-            banned = np.zeros(self._vocab_size, bool)
+        bits = (~task.constraint.allowed()).view(np.uint8)[: -(-self._vocab_size // 8)] if task.constraint else None
+        if not (early or sampling.bad_words or sampling.allowed_token_ids is not None):
+            return bits
+        banned = np.zeros(self._vocab_size, bool)
         if sampling.allowed_token_ids is not None:
-            allowed = list(sampling.allowed_token_ids)
-            kept = banned[allowed]
             banned[:] = True
-            banned[allowed] = kept
+            banned[list(sampling.allowed_token_ids)] = False
+        if bits is not None:
+            banned |= np.unpackbits(bits, count=self._vocab_size, bitorder="little").view(bool)
         for *start, last in sampling.bad_words:
             if not start or self._output[-len(start) :] == start:
                 banned[last] = True
@@ -97,6 +91,6 @@ class Shaper:
         if early:
             stricter = banned.copy()
             stricter[list(task.stop_ids)] = True
-            # A finished grammar allows only the end token, and then min_tokens gives way.
-            return banned if stricter.all() else stricter
-        return banned
+            # Where only an end token is left, min_tokens gives way.
+            banned = banned if stricter.all() else stricter
+        return np.packbits(banned, bitorder="little")
