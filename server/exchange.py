@@ -14,7 +14,7 @@ from starlette.types import Receive, Scope, Send
 from logitd.errors import EngineError
 from logitd.server.encoding.document import Document
 from logitd.server.failures import ClientGoneError, HttpError, as_http_error
-from logitd.server.replies import Reply
+from logitd.server.replies import GenerationReply, Reply
 from logitd.server.service import Service
 from logitd.server.settings import MIB
 
@@ -202,6 +202,8 @@ class Exchange(Response):
             await self._write(b"", more=False)
 
     async def _stream(self, reply: Reply) -> None:
+        assert isinstance(reply, GenerationReply)
+
         def read() -> Document:
             return Document(*reply.chunks(), prefix=b"data: ", suffix=b"\n\n")
 

@@ -1,6 +1,7 @@
 """What each inference route answers, whole or as stream chunks."""
 
 import time
+from abc import ABC, abstractmethod
 from typing import ClassVar
 
 from logitd.engine.frontend.generation import Generation, Output
@@ -13,7 +14,7 @@ from logitd.server.encoding.rows import TokenTable
 from logitd.server.encoding.scoring import score_reply, usage
 
 
-class Reply:
+class Reply(ABC):
     """Reads one job. The values that it returns are for `Document`, and still hold arrays."""
 
     id_prefix: ClassVar[str]
@@ -31,12 +32,8 @@ class Reply:
     def sign(self, request_id: str, model: str) -> None:
         self.head.update(id=f"{self.id_prefix}-{request_id}", created=int(time.time()), model=model)
 
-    def whole(self) -> Json:
-        raise NotImplementedError
-
-    def chunks(self) -> list[Json]:
-        """Return the chunks for all that is new since the last call."""
-        raise NotImplementedError
+    @abstractmethod
+    def whole(self) -> Json: ...
 
 
 class ScoreReply(Reply):
@@ -85,6 +82,7 @@ class GenerationReply(Reply):
         return {**self.head, **self._whole(outputs), "usage": usage(self.job, self._tokens)}
 
     def chunks(self) -> list[Json]:
+        """Return the chunks for all that is new since the last call."""
         chunks = []
         for output in self._generation.read():
             self._note(output)
@@ -99,11 +97,11 @@ class GenerationReply(Reply):
                 chunks.append({**self.head, "choices": [], "usage": usage(self.job, self._tokens)})
         return chunks
 
-    def _whole(self, outputs: list[Output]) -> Json:
-        raise NotImplementedError
+    @abstractmethod
+    def _whole(self, outputs: list[Output]) -> Json: ...
 
-    def _chunks(self, output: Output) -> list[Json]:
-        raise NotImplementedError
+    @abstractmethod
+    def _chunks(self, output: Output) -> list[Json]: ...
 
     def _note(self, output: Output) -> None:
         self._tokens += len(output.token_ids)

@@ -1,5 +1,6 @@
 """The fields of a generation request. Whatever needs the model or the settings is checked later, by `Frontend`."""
 
+from abc import abstractmethod
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, SkipValidation, model_validator
@@ -125,9 +126,9 @@ class GenerationParams(CommonOptions):
     def token_budget(self) -> int | None:
         return self.max_tokens
 
+    @abstractmethod
     def alternatives(self) -> tuple[str, int | None]:
         """Return the field that asks for generated tokens' logprobs, and its count."""
-        raise NotImplementedError
 
 
 class SamplingParams(GenerationParams):

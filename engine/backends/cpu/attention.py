@@ -3,15 +3,14 @@
 import numpy as np
 
 from logitd.engine.backends.cpu.cache import BLOCK, depth_of, gather, value_rows
+from logitd.engine.backends.cpu.lowering import LANES, inlined
 from logitd.engine.backends.cpu.pairs import as_operand, holds_pairs, length, store_pairs
 from logitd.engine.backends.cpu.tiles import PANEL, TILE_ROWS, multiply
 from logitd.engine.backends.cpu.vectors import (
-    LANES,
     LOG2_E,
     Pointer,
     exp2,
     fma,
-    inlined,
     lane_numbers,
     largest,
     load,

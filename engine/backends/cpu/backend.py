@@ -13,9 +13,9 @@ from torch.nn.functional import pad
 from logitd.engine.backends.base import Attention, Backend, Batch, Controls, Linear, Summary
 from logitd.engine.backends.cpu import attention, dense, head, resources
 from logitd.engine.backends.cpu.cache import rotate_and_store, slot_size
+from logitd.engine.backends.cpu.lowering import FEATURES, IS_X86
 from logitd.engine.backends.cpu.operations import Operation, operation
 from logitd.engine.backends.cpu.tiles import HAS_BFLOAT16_DOT, HAS_WHOLE_DOT, PANEL, TILE_ROWS
-from logitd.engine.backends.cpu.vectors import FEATURES, IS_X86
 from logitd.engine.backends.cpu.workers import Workers
 
 _HUGE_PAGE = 2 << 20

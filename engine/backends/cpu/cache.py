@@ -7,19 +7,10 @@ Slack at its end lets a last panel overhang.
 import numpy as np
 
 from logitd.engine.backends.cpu.dense import ROWS_PER_TASK, normalize
+from logitd.engine.backends.cpu.lowering import LANES, inlined
 from logitd.engine.backends.cpu.pairs import height, holds_pairs, interleave, length, store_pairs
 from logitd.engine.backends.cpu.tiles import PANEL, transpose
-from logitd.engine.backends.cpu.vectors import (
-    LANES,
-    Pointer,
-    inlined,
-    load_part,
-    maximum,
-    minimum,
-    prefetch,
-    retype,
-    store_part,
-)
+from logitd.engine.backends.cpu.vectors import Pointer, load_part, maximum, minimum, prefetch, retype, store_part
 
 BLOCK = PANEL  # Keys are walked in blocks of this many positions, counted from position 0.
 

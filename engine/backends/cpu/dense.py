@@ -2,14 +2,13 @@
 
 import math
 
+from logitd.engine.backends.cpu.lowering import LANES, inlined
 from logitd.engine.backends.cpu.tiles import PANEL, TILE_ROWS, multiply
 from logitd.engine.backends.cpu.vectors import (
-    LANES,
     LOG2_E,
     Pointer,
     exp2,
     fma,
-    inlined,
     load,
     load_part,
     minimum,

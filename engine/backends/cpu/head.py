@@ -4,22 +4,20 @@ import math
 
 import numpy as np
 
+from logitd.engine.backends.cpu.lowering import LANES, inlined, shared
 from logitd.engine.backends.cpu.ranking import STRIDE, best, between, count_above, id_of, work_floats
 from logitd.engine.backends.cpu.vectors import (
-    LANES,
     LOG2_E,
     Pointer,
     bits_of,
     exp2,
     flags_of,
     fma,
-    inlined,
     largest,
     load,
     load_part,
     maximum,
     retype,
-    shared,
     single,
     splat,
     store,

@@ -16,7 +16,7 @@ import torch
 from llvmlite import ir
 from numba import types
 
-from logitd.engine.backends.cpu.vectors import BFLOAT16, FLOAT16, I64, primitive
+from logitd.engine.backends.cpu.lowering import BFLOAT16, FLOAT16, I64, primitive
 
 _ELEMENTS = {
     torch.float32: types.float32,

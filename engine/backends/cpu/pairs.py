@@ -11,23 +11,8 @@ from numba import types
 from numba.core import cgutils
 
 from logitd.engine.backends.cpu.dense import sum_of_squares
-from logitd.engine.backends.cpu.vectors import (
-    I32,
-    LANES,
-    ROUNDER,
-    WORDS,
-    Pointer,
-    Vector,
-    emit_load,
-    emit_store,
-    fma,
-    inlined,
-    largest,
-    load_part,
-    maximum,
-    primitive,
-    splat,
-)
+from logitd.engine.backends.cpu.lowering import I32, LANES, WORDS, emit_load, emit_store, inlined, primitive
+from logitd.engine.backends.cpu.vectors import ROUNDER, Pointer, Vector, fma, largest, load_part, maximum, splat
 
 RANGE = 32700.0  # Leaves room for rounding, so that no sum of products can overflow an int32.
 _LOW, _HIGH, _SIXTEEN = WORDS([0xFFFF] * LANES), WORDS([-0x10000] * LANES), WORDS([16] * LANES)

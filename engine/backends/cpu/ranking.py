@@ -10,19 +10,13 @@ import numpy as np
 from numba import types
 from numba.core import cgutils
 
+from logitd.engine.backends.cpu.lowering import F32, I32, I64, LANES, inlined, primitive, shared
 from logitd.engine.backends.cpu.vectors import (
-    F32,
-    I32,
-    I64,
-    LANES,
     Pointer,
     bits_of,
-    inlined,
     load,
     maximum,
-    primitive,
     retype,
-    shared,
     single,
     splat,
     store,

@@ -7,7 +7,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from logitd.engine.backends.cpu.vectors import (
+from logitd.engine.backends.cpu.lowering import (
     BFLOAT16,
     FEATURES,
     FLOATS,

@@ -18,8 +18,9 @@ from llvmlite import ir
 from numba import types
 from numpy.typing import NDArray
 
+from logitd.engine.backends.cpu.lowering import I64, IS_X86, call, inlined, primitive, shared
 from logitd.engine.backends.cpu.operations import FIELDS, TASKS, Operation, invoke, versioned
-from logitd.engine.backends.cpu.vectors import I64, IS_X86, Pointer, call, inlined, primitive, shared
+from logitd.engine.backends.cpu.vectors import Pointer
 
 _LINE = 8  # int64s in a cache line: each counter has its own.
 # What the threads share: a run's number (negative ends the helpers) and address, and counts of helpers.

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from logitd.engine.backends.cpu.vectors import FEATURES
+from logitd.engine.backends.cpu.lowering import FEATURES
 
 PROCESSORS = {"x86-64": ["sse2"], "haswell": ["avx", "avx2", "f16c", "fma"]}
 
