@@ -40,7 +40,13 @@ def _adapt_interpreter():
             data = (a.data[:, part].astype(np.float64) @ b.data[part].astype(np.float64) + data).astype(np.float32)
         return interpreter.TensorHandle(data, total.dtype.scalar)
 
+    def patch_tensor(tensor, scope, patch=interpreter._patch_lang_tensor):
+        """Triton 3.6 takes int() of a one-element array for a loop bound, which NumPy 2.4 refuses."""
+        patch(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
     interpreter.InterpreterBuilder.create_dot = dot
+    interpreter._patch_lang_tensor = patch_tensor
     # Overflow checks cost a quarter of the time, and only a debug build reads their results.
     builder = interpreter.interpreter_builder
     builder.options = replace(builder.options, sanitize_overflow=False)
