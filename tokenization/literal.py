@@ -27,14 +27,16 @@ class LiteralSpecials:
         self._special = re.compile(specials)
         self._special_or_alias = re.compile(rf"{specials}|{secret}\d{{7}}")
 
-    def hide(self, value: Any) -> Any:
+    def hide(self, value: Any, levels: int = 100) -> Any:
         """Return a copy of JSON-like data with aliases in place of special tokens."""
+        if not levels:  # Python's own limit differs between its versions.
+            raise RecursionError
         if isinstance(value, str):
             return self._special.sub(lambda match: self._alias[match[0]], value)
         if isinstance(value, dict):
-            return {self.hide(key): self.hide(item) for key, item in value.items()}
+            return {self.hide(key): self.hide(item, levels - 1) for key, item in value.items()}
         if isinstance(value, list | tuple):
-            return [self.hide(item) for item in value]
+            return [self.hide(item, levels - 1) for item in value]
         return value
 
     def swap(self, rendered: str) -> str:
