@@ -4,9 +4,8 @@ import argparse
 import logging
 import sys
 from collections.abc import Sequence
-from typing import Any, Literal, NoReturn, TypeVar, get_args, get_origin
+from typing import Any, Literal, NoReturn, get_args, get_origin
 
-from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
 from logitd.batch.settings import ScoreSettings
@@ -14,8 +13,7 @@ from logitd.engine.config import EngineConfig
 from logitd.engine.frontend.limits import Limits
 from logitd.errors import LogitdError, StartupError
 from logitd.server.settings import ServerSettings
-
-Settings = TypeVar("Settings", bound=BaseModel)
+from logitd.settings import Settings, read_settings
 
 _METAVARS = {int: "N", float: "X"}
 
@@ -99,9 +97,4 @@ def _options(info: FieldInfo) -> dict[str, Any]:
 
 
 def _read(model: type[Settings], arguments: dict[str, Any]) -> Settings:
-    try:
-        return model(**{field: arguments[field] for field in model.model_fields if field in arguments})
-    except ValidationError as error:
-        mistake = error.errors()[0]  # Its input is left out, since that may be a key.
-        where = _flag(str(mistake["loc"][0])) + ": " if mistake["loc"] else ""
-        raise StartupError(f"{where}{mistake['msg']}; see `logitd {arguments['command']} --help`") from None
+    return read_settings(model, arguments, _flag, f"; see `logitd {arguments['command']} --help`")

@@ -15,6 +15,8 @@ from logitd.errors import InvalidRequestError
 
 logger = logging.getLogger(__name__)
 
+ANY_MODEL = (None, "", "default")  # What `model` may be, besides the served name.
+
 _MOST_FIELDS = 512  # In one body, and among the unknown names that are remembered.
 _unknown_fields: set[str] = set()
 

@@ -10,7 +10,7 @@ from logitd.engine.frontend.frontend import Frontend
 from logitd.engine.frontend.job import Job, absorb
 from logitd.engine.task import Update
 from logitd.errors import InvalidRequestError, OverloadedError
-from logitd.server.bodies import AnyBody, parse_body
+from logitd.server.bodies import ANY_MODEL, AnyBody, parse_body
 from logitd.server.encoding.rows import TokenTable
 from logitd.server.failures import HttpError
 from logitd.server.logs import Logs
@@ -59,7 +59,7 @@ class Service:
         return body
 
     def check_model(self, name: str | None) -> None:
-        if name not in (None, "", "default", *self.model_names):
+        if name not in (*ANY_MODEL, *self.model_names):
             message = f"model {name!r:.200} is not served here; this server has {self.model_names[0]!r}"
             raise HttpError(404, message, "model", "model_not_found")
 

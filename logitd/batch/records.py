@@ -18,7 +18,7 @@ class Record(NamedTuple):
     line: Line
     fingerprint: str
     failed: bool
-    encoded: Any  # As the writer's `encode` made it.
+    encoded: Any  # As the output form's `Encoder` made it.
 
 
 class Mark(NamedTuple):

@@ -14,7 +14,7 @@ from logitd.engine.frontend.frontend import Frontend
 from logitd.engine.frontend.limits import Limits
 from logitd.engine.frontend.scoring import Scoring
 from logitd.errors import EngineError, InvalidRequestError, LogitdError
-from logitd.server.bodies import ScoreBody, log_unknown_fields
+from logitd.server.bodies import ANY_MODEL, ScoreBody, log_unknown_fields
 
 # The window is full at any of these. Each is several steps' worth for the largest card.
 _LINES, _TOKENS, _RESULT_BYTES = 1024, 1 << 18, 1 << 28
@@ -53,7 +53,7 @@ class Scorer:
             given_id = fields.pop("id", None)
             request = ScoreBody(**fields)
             log_unknown_fields(request)
-            if request.model not in (None, "", "default", model := self._frontend.config.model):
+            if request.model not in (*ANY_MODEL, model := self._frontend.config.model):
                 raise InvalidRequestError(f"model is {request.model!r:.200}, but --model is {model!r}", "model")
             job = self._frontend.score(request)
         except InvalidRequestError as error:

@@ -29,8 +29,13 @@ from logitd.engine.backends.cpu.vectors import (
 _BISECTIONS = 6  # Each halves the range of logits that top_p must sort.
 
 
+@inlined
+def _padded(width: int) -> int:
+    return (width + STRIDE - 1) // STRIDE * STRIDE
+
+
 def scratch_floats(width: int) -> int:
-    padded = -(-width // STRIDE) * STRIDE
+    padded = _padded(width)
     return 2 * padded + work_floats(padded)
 
 
@@ -49,7 +54,7 @@ def summarize(
     entropy: int,
 ) -> None:
     """`statistics` is [4, rows]: the peak, the log of the sum, the entropy and the target's logit."""
-    padded = (width + STRIDE - 1) // STRIDE * STRIDE
+    padded = _padded(width)
     weights, work = row + padded, row + 2 * padded
     peak = _stage(logits + task * width, row, width, padded)
     _weigh(row, weights, padded, peak, 1.0)
@@ -93,7 +98,7 @@ def sample(
     cutoffs: Pointer,
     width: int,
 ) -> None:
-    padded = (width + STRIDE - 1) // STRIDE * STRIDE
+    padded = _padded(width)
     weights, work = row + padded, row + 2 * padded
     peak, temperature = _stage(logits + task * width, row, width, padded), np.float64(temperatures[task])
     token_ids[task], cutoffs[task] = _first(row, width, peak), -np.inf
