@@ -8,9 +8,10 @@ from typing import Any, Literal, NoReturn, Self, TypeVar, cast
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from logitd.engine.frontend.fields import Messages, Prompts, RequestModel, Text, TokenIds
+from logitd.engine.frontend.fields import Messages, Prompts, RequestModel, Text, TokenIds, defaults_of
 from logitd.engine.frontend.params import ChatOptions, ChatParams, SamplingParams
 from logitd.engine.frontend.scoring import ScoreRequest
+from logitd.engine.frontend.unsupported import UNSUPPORTED
 from logitd.errors import InvalidRequestError
 
 logger = logging.getLogger(__name__)
@@ -35,9 +36,27 @@ def _open(**example: Any) -> ConfigDict:
     return ConfigDict(extra="allow", json_schema_extra={"examples": [example]})
 
 
-class Body(RequestModel):
+# Each is known to some routes, and must not be dropped by the others.
+_ROUTE_FIELDS = {
+    **dict.fromkeys(["prompt", "prompt_token_ids", "messages", "max_completion_tokens", "top_logprobs"]),
+    **dict.fromkeys(["truncate_prompt_tokens", "context", "continuations", "score_end_token"]),
+    **defaults_of(ChatOptions),
+}
+
+
+class OpenModel(RequestModel):
+    """Unknown fields pass, unless their sender expects them to change the answer."""
+
     model_config = ConfigDict(extra="allow")
 
+    @model_validator(mode="after")
+    def _refuse_dropped(self) -> Self:
+        self.refuse_extra(UNSUPPORTED, "is not supported")
+        self.refuse_extra(_ROUTE_FIELDS, "is not a field of this route")
+        return self
+
+
+class Body(OpenModel):
     model: Text | None = Field(None, description="may be left out: a server has one model")
 
 
@@ -72,7 +91,7 @@ class ChatBody(OpenAIBody, ChatParams):
     prompt_token_ids: TokenIds | None = Field(None, description="overrides messages")
 
 
-class GenerateParams(SamplingParams):
+class GenerateParams(OpenModel, SamplingParams):
     model_config = _open(max_tokens=16, logprobs=0)
 
 
@@ -81,10 +100,11 @@ class GenerateBody(StreamableBody):
     sampling_params: GenerateParams = Field(default_factory=GenerateParams)
     request_id: Text | None = Field(None, max_length=256, description="returned in the reply")
     cache_salt: Text = Field("", max_length=1024)
+    return_token_ids: bool = Field(False, description="also return prompt_token_ids")
 
     @model_validator(mode="after")
     def _refuse_misplaced(self) -> Self:
-        self.refuse_extra(SamplingParams.model_fields.keys() - {"user"}, "belongs in sampling_params")
+        self.refuse_extra(dict.fromkeys(SamplingParams.model_fields.keys() - {"user"}), "belongs in sampling_params")
         return self
 
 

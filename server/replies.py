@@ -168,7 +168,7 @@ class ChatReply(GenerationReply):
         choices = []
         for output in outputs:
             content = None if output.tool_calls else ""
-            message = {"role": "assistant", "content": content, **self._said(output), **prompt_ids}
+            message = {"role": "assistant", "content": content, "refusal": None, **self._said(output), **prompt_ids}
             choices.append({**self._tokens_of(output, "message", message), "prompt_logprobs": prompt_logprobs})
         return {"choices": choices, "prompt_logprobs": prompt_logprobs, **prompt_ids}
 
@@ -233,7 +233,8 @@ class GenerateReply(GenerationReply):
             choices.append(self._choice(output, token_ids=output.token_ids, logprobs=logprobs))
             if output.finish_reason:
                 choices[-1]["weight_versions"] = _weight_versions(output)
-        return {"choices": choices, "prompt_logprobs": self._writer.prompt(outputs[0].prompt_rows)}
+        prompt_ids = {"prompt_token_ids": outputs[0].prompt.token_ids} if self._with_ids and outputs[0].first else {}
+        return {"choices": choices, "prompt_logprobs": self._writer.prompt(outputs[0].prompt_rows), **prompt_ids}
 
     def _chunks(self, output: Output) -> list[Json]:
         return [self._whole([output])]

@@ -68,6 +68,7 @@ class Entry(Alternative):
 
 class Entries(BaseModel):
     content: list[Entry]
+    refusal: None = None
 
 
 class WeightVersion(BaseModel):
@@ -105,6 +106,7 @@ class ToolCall(BaseModel):
 class Message(BaseModel):
     role: Literal["assistant"]
     content: str | None
+    refusal: None
     reasoning_content: str | None = None
     reasoning: str | None = None
     tool_calls: list[ToolCall] | None = None
@@ -156,6 +158,7 @@ class Generated(Envelope):
     request_id: str
     choices: list[GeneratedChoice]
     prompt_logprobs: PromptLogprobs
+    prompt_token_ids: list[int] | None = None
 
 
 class Score(Columns):

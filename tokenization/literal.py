@@ -1,27 +1,27 @@
-"""Keeps special tokens that are typed inside messages as plain text."""
+"""Keeps special tokens that are typed inside messages, tools or template variables as plain text."""
 
 import re
 import secrets
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
-import tokenizers
+from logitd.tokenization.encoder import Encoder
 
 
 class LiteralSpecials:
     """Tells the special tokens that a template wrote from those that a user typed.
 
-    `hide` swaps the typed ones for aliases before rendering. `swap` then gives the aliases to the template's tokens and
-    the typed ones their text back, for an encoder that knows special tokens only by alias. The prompt is encoded whole,
-    so spaces around special tokens come out as the model's own tokenizer has them.
+    `hide` swaps the typed ones for aliases before rendering. `encoder` then gives the aliases to the template's tokens
+    and the typed ones their text back, and knows special tokens only by alias. The prompt is encoded whole, so
+    spaces around special tokens come out as the model's own tokenizer has them.
     """
 
-    def __init__(self, backend: tokenizers.Tokenizer) -> None:
-        self._backend = backend
-        self._added = backend.get_added_tokens_decoder()
+    def __init__(self, raw: Encoder, special_ids: Mapping[str, int]) -> None:
+        self._raw = raw
         # Digits survive a template's `tojson`, `upper` and `trim`, and callers cannot guess these.
         secret = str(secrets.randbits(96))
-        self._alias = {token.content: f"{secret}{i:07d}" for i, token in self._added.items() if token.special}
+        self._alias = {content: f"{secret}{token_id:07d}" for content, token_id in special_ids.items()}
         self._opposite = self._alias | {alias: content for content, alias in self._alias.items()}
         specials = "|".join(map(re.escape, sorted(self._alias, key=len, reverse=True))) or "(?!)"
         self._special = re.compile(specials)
@@ -39,23 +39,10 @@ class LiteralSpecials:
             return [self.hide(item, levels - 1) for item in value]
         return value
 
-    def swap(self, rendered: str) -> str:
-        return self._special_or_alias.sub(lambda match: self._opposite.get(match[0], match[0]), rendered)
-
     @cached_property
-    def encoder(self) -> tuple[tokenizers.Tokenizer, dict[int | None, int]]:
-        """The encoder for swapped text, and the model's id for each of its added ids. It shares the vocabulary."""
-        encoder = tokenizers.Tokenizer(self._backend.model)
-        encoder.normalizer, encoder.pre_tokenizer = self._backend.normalizer, self._backend.pre_tokenizer
-        renamed = {
-            token_id: tokenizers.AddedToken(
-                self._alias.get(token.content, token.content),
-                single_word=token.single_word,
-                lstrip=token.lstrip,
-                rstrip=token.rstrip,
-                normalized=token.normalized,
-            )
-            for token_id, token in self._added.items()
-        }
-        encoder.add_tokens(list(renamed.values()))
-        return encoder, {encoder.token_to_id(token.content): token_id for token_id, token in renamed.items()}
+    def encoder(self) -> Encoder:
+        """For a prompt that was rendered from what `hide` returned."""
+        return self._raw.variant(names=self._alias, rewrite=self._swap)
+
+    def _swap(self, rendered: str) -> str:
+        return self._special_or_alias.sub(lambda match: self._opposite.get(match[0], match[0]), rendered)

@@ -1,13 +1,13 @@
 """Decides, for one request, which grammar binds the reply and how its text is split."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from logitd.errors import InvalidRequestError
 from logitd.tokenization.constraint import GrammarCompiler, GrammarConstraint
 from logitd.tokenization.formats import OutputFormat
 from logitd.tokenization.grammar import GrammarWriter
-from logitd.tokenization.markup import HERMES, THINKING_PAIRS, CallFormat, Thinking, find_thinking
+from logitd.tokenization.markup import HERMES, CallFormat, Thinking, find_thinking
 from logitd.tokenization.parsing import ReplyParser
 from logitd.tokenization.tokenizer import Tokenizer
 from logitd.tokenization.tools import Tools
@@ -28,30 +28,23 @@ class ReplyPlanner:
         self._tokenizer = tokenizer
         self._compiler = GrammarCompiler(tokenizer)
         self._special_ids = {text: i for text, i in tokenizer.added_ids.items() if i in tokenizer.special_ids}
-        # The assistant's turn starts after the last of these. Not all models mark their role tokens as special.
-        thinking = {marker for pair in THINKING_PAIRS for marker in pair}
-        self._turn_marks = {i for text, i in tokenizer.added_ids.items() if text.strip() and text not in thinking}
 
     def completion(self, output_format: OutputFormat | None, stop_ids: Collection[int]) -> ReplyPlan:
         return self._plan(output_format, None, None, stop_ids)
 
     def chat(
-        self,
-        prompt_ids: Sequence[int],
-        output_format: OutputFormat | None,
-        tools: Tools | None,
-        stop_ids: Collection[int],
+        self, turn: str, output_format: OutputFormat | None, tools: Tools | None, stop_ids: Collection[int]
     ) -> ReplyPlan:
-        template = self._tokenizer.template_for(tools.definitions if tools else None) or ""
-        start = next((i + 1 for i in reversed(range(len(prompt_ids))) if prompt_ids[i] in self._turn_marks), 0)
-        thinking = find_thinking(template, self._tokenizer.decode(prompt_ids[start:]))
+        """`turn` is what the prompt holds of the reply."""
+        template = self._tokenizer.chat.choose(tools.definitions if tools else None)
+        thinking = find_thinking("".join(template.thinking_pair), turn) if template and template.thinking_pair else None
         return self._plan(output_format, tools if tools and tools.functions else None, thinking, stop_ids)
 
     def _plan(
         self, wanted: OutputFormat | None, tools: Tools | None, thinking: Thinking | None, stop_ids: Collection[int]
     ) -> ReplyPlan:
-        tokenizer = self._tokenizer
-        form = (tokenizer.call_format or HERMES) if tools else None
+        tokenizer, template = self._tokenizer, self._tokenizer.chat.with_tools
+        form = ((template and template.call_format) or HERMES) if tools else None
         names = {function.name for function in tools.functions} if tools else ()
         markers = [*(form.markers if form else ()), *(thinking[:2] if thinking else ())]
         keep = frozenset(self._special_ids[marker] for marker in markers if marker in self._special_ids)

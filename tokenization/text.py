@@ -2,7 +2,7 @@
 
 import codecs
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -43,12 +43,24 @@ class StopMatcher:
 
 
 class TextStream:
-    """One sequence's text. However the ids are grouped into calls, the joined pieces are the same."""
+    """One sequence's text. However the ids are grouped into calls, the joined pieces are the same.
 
-    def __init__(self, table: Sequence[bytes], stop: Sequence[str] = (), *, include_stop: bool = False) -> None:
+    The text of a `hidden` id counts towards stop strings, but is shown only as part of one that is included.
+    """
+
+    def __init__(
+        self,
+        table: Sequence[bytes],
+        stop: Sequence[str] = (),
+        *,
+        include_stop: bool = False,
+        hidden: Collection[int] = (),
+    ) -> None:
         self._table = table
         self._include_stop = include_stop
-        self._stop = [] if include_stop else sorted(stop)
+        self._hidden_ids = hidden
+        self._hidden: list[int] = []  # Places of characters. Up to `_release`, all places and counts include them.
+        self._stop = [] if include_stop and not hidden else sorted(stop)
         self._reach = max(map(len, self._stop), default=0)
         self._decode = _Utf8Decoder("replace").decode
         self._sent = 0  # Characters.
@@ -71,8 +83,9 @@ class TextStream:
         else:
             self._take(ids[-1:])
         if isinstance(stopped_by, str):
-            start = _find_new(stopped_by, before + self._held[last_start:], len(before))
-            end = last_start + start - len(before) + (len(stopped_by) if self._include_stop else 0)
+            start = last_start - len(before) + _find_new(stopped_by, before + self._held[last_start:], len(before))
+            end = start + (len(stopped_by) if self._include_stop else 0)
+            del self._hidden[bisect_left(self._hidden, self._sent + start) :]
             self._held = self._held[:end]
             self._offsets = [min(offset, self._sent + end) for offset in self._offsets]
         else:
@@ -81,8 +94,12 @@ class TextStream:
 
     def _take(self, ids: Sequence[int]) -> None:
         parts = list(map(self._decode, map(self._table.__getitem__, ids)))
-        self._offsets += accumulate(map(len, parts), initial=self._sent + len(self._held))
-        self._offsets.pop()
+        edges = list(accumulate(map(len, parts), initial=self._sent + len(self._held)))
+        self._offsets += edges[:-1]
+        if self._hidden_ids:
+            for token_id, end in zip(ids, edges[1:], strict=True):
+                if token_id in self._hidden_ids:
+                    self._hidden += range(end - len(self._table[token_id].decode()), end)
         text = "".join(parts)
         self._held += text
         if self._recent_size:
@@ -100,9 +117,13 @@ class TextStream:
 
     def _release(self, length: int) -> TextPiece:
         text, self._held = self._held[:length], self._held[length:]
-        self._sent += length
+        first, self._sent = self._sent, self._sent + length
         count = bisect_right(self._offsets, self._sent)
         offsets, self._offsets = self._offsets[:count], self._offsets[count:]
+        if hidden := self._hidden:
+            gone = set(hidden[bisect_left(hidden, first) :])
+            text = "".join(character for place, character in enumerate(text, first) if place not in gone)
+            offsets = [offset - bisect_left(hidden, offset) for offset in offsets]
         return TextPiece(text, offsets)
 
 

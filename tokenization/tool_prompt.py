@@ -5,31 +5,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from logitd.tokenization.markup import PROBE_NAME
-from logitd.tokenization.messages import Message
-
-PROBE_QUESTION = "PROBE QUESTION"
-PROBE_DESCRIPTION = "PROBE DESCRIPTION"
-PROBE_TOOLS = [
-    {
-        "type": "function",
-        "function": {
-            "name": PROBE_NAME,
-            "description": PROBE_DESCRIPTION,
-            "parameters": {"type": "object", "properties": {"x": {"type": "integer", "description": "x"}}},
-        },
-    }
-]
-PROBE_MESSAGES: list[Message] = [
-    {"role": "user", "content": PROBE_QUESTION},
-    {
-        "role": "assistant",
-        "content": "",
-        "tool_calls": [
-            {"id": "123456789", "type": "function", "function": {"name": PROBE_NAME, "arguments": {"x": 1}}}
-        ],
-    },
-]
+from logitd.tokenization.probing import Message
 
 _INSTRUCTIONS = """You can call these functions:
 <tools>

@@ -1,7 +1,7 @@
 """The base of every request model, and the field types that they share."""
 
 import reprlib
-from collections.abc import Container
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, SkipValidation, ValidationError
@@ -48,11 +48,20 @@ class RequestModel(BaseModel):
         except ValidationError as error:
             raise _first_mistake(error) from None
 
-    def refuse_extra(self, names: Container[str], reason: str) -> None:
-        """Where unknown fields are ignored, ignoring these would change the answer in silence."""
+    def refuse_extra(self, fields: Mapping[str, Any], reason: str) -> None:
+        """Where unknown fields are ignored, these may only be empty, off, or the harmless value given with them."""
         for name, value in (self.model_extra or {}).items():
-            if name in names and value is not False and value not in ("", [], {}):
-                raise InvalidRequestError(f"{name} {reason}", name)
+            if name in fields and value != fields[name]:
+                off = value is False and fields[name] is not True
+                if not (off or value in ("", [], {})):
+                    raise InvalidRequestError(f"{name} {reason}", name)
+
+
+def defaults_of(model: type[BaseModel], *names: str) -> dict[str, Any]:
+    """The default of each of these fields, or of all."""
+    return {
+        name: model.model_fields[name].get_default(call_default_factory=True) for name in names or model.model_fields
+    }
 
 
 def _first_mistake(error: ValidationError) -> InvalidRequestError:

@@ -62,8 +62,8 @@ class Frontend:
         self._check_fan_out(len(prompts), params, field)
         if field.endswith("token_ids") and any(isinstance(prompt, str) for prompt in prompts):
             raise InvalidRequestError(f"{field} must hold token ids, not text", field)
-        add_special_tokens = params.add_special_tokens is not False
-        batch = self.inputs.prompts(prompts, field, add_special_tokens, params.truncate_prompt_tokens)
+        length = self.inputs.length(field, params, self._defaults.get("max_tokens", default_max_tokens) or 0)
+        batch = self.inputs.prompts(prompts, length, start=params.add_special_tokens is not False, echo=params.echo)
         plan = self._planner.completion(_output_format(params), self._stop_ids(params))
         return self._generation(batch, params, plan, default_max_tokens)
 
@@ -80,15 +80,18 @@ class Frontend:
         if params.echo:
             raise InvalidRequestError("echo is not supported on chat; use prompt_logprobs", "echo")
         self._check_fan_out(1, params, "messages")
-        keep = params.truncate_prompt_tokens
-        if prompt_token_ids is None:
-            [ids] = self.inputs.chat(messages, options, bool(params.add_special_tokens), keep=keep)
-        else:
-            field = "prompt_token_ids"
-            [ids] = self.inputs.prompts([as_list(prompt_token_ids, field, "a list of token ids")], field, keep=keep)
         tools = Tools.from_request(options.tools, options.tool_choice, options.parallel_tool_calls)
+        field = "messages" if prompt_token_ids is None else "prompt_token_ids"
+        length = self.inputs.length(field, params, self._defaults.get("max_tokens", 0))
+        if prompt_token_ids is None:
+            rendered = self.inputs.render(messages, options)
+            prompt, turn = self.inputs.chat(rendered, length, start=bool(params.add_special_tokens)), rendered.turn
+        else:
+            [prompt] = self.inputs.prompts([as_list(prompt_token_ids, field, "a list of token ids")], length)
+            turn = self.tokenizer.chat.turn_in(prompt.text)
         stop_ids = self._stop_ids(params, self.tokenizer.end_of_turn_id)
-        return self._generation([ids], params, self._planner.chat(ids, _output_format(params), tools, stop_ids), None)
+        plan = self._planner.chat(turn, _output_format(params), tools, stop_ids)
+        return self._generation([prompt], params, plan, None)
 
     def score(self, request: ScoreRequest) -> Scoring:
         return Scoring(self, request)
@@ -104,7 +107,7 @@ class Frontend:
         return frozenset(known + self.inputs.id_set(params.stop_token_ids, "stop_token_ids"))
 
     def _generation(
-        self, batch: list[list[int]], params: GenerationParams, plan: ReplyPlan, default_max_tokens: int | None
+        self, batch: list[Prompt], params: GenerationParams, plan: ReplyPlan, default_max_tokens: int | None
     ) -> Generation:
         defaults = {name: value for name, value in self._defaults.items() if name not in params.model_fields_set}
         default_max_tokens = defaults.pop("max_tokens", default_max_tokens)
@@ -118,7 +121,7 @@ class Frontend:
         room = self.engine.max_model_len + 1  # The last token is sampled but never run.
         if (wanted := params.token_budget()) is None:
             wanted = max(default_max_tokens or room, params.min_tokens)
-        lengths = list(map(len, batch))
+        lengths = [len(prompt.token_ids) for prompt in batch]
         job = Generation(self.engine, self.tokenizer, params, reporting, plan)
         budgets, job.entries = reporting.fit(lengths, [min(wanted, room - size) for size in lengths], self.limits)
 
@@ -127,8 +130,8 @@ class Frontend:
             table = None if chosen is None else np.broadcast_to(chosen, (len(ids), len(chosen)))
             return {"cache_salt": params.cache_salt, "prompt_scores": spec, "prompt_selected_ids": table}
 
-        for ids, budget in zip(batch, budgets, strict=True):
-            prompt = Prompt(ids, self.tokenizer.decode)
+        for prompt, budget in zip(batch, budgets, strict=True):
+            ids = prompt.token_ids
             for sample in range(params.n):
                 task = job.add_task(
                     prompt,

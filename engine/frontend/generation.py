@@ -12,7 +12,7 @@ from logitd.engine.scores import ScoreRows, blank
 from logitd.engine.task import Task, Update
 from logitd.tokenization.parsing import ToolCallDelta
 from logitd.tokenization.reply import ReplyPlan
-from logitd.tokenization.text import TextPiece, TextStream
+from logitd.tokenization.text import TextStream
 from logitd.tokenization.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -59,14 +59,14 @@ class Generation(Job):
         self.params = params
         self.selected = reporting.selected_ids is not None
         self.entropy = params.return_entropy
-        self.text_table = tokenizer.text_table(params.skip_special_tokens, keep=plan.keep)
-        self._tokenizer = tokenizer
+        # A special token in a stop string has to be seen, though the text skips it.
+        self._hidden_ids = tokenizer.specials_in(params.stop if params.skip_special_tokens else []) - plan.keep
+        self.text_table = tokenizer.text_table(params.skip_special_tokens, keep=plan.keep | self._hidden_ids)
         self._reporting = reporting
         self._plan = plan
         self._asked_stop_ids = frozenset(() if params.stop_token_ids is None else map(int, params.stop_token_ids))
         self._choices: list[_Choice] = []
         self._echo_tasks: dict[Prompt, Task] = {}  # Only where the first sample cannot carry the echoed rows.
-        self._echoes: dict[Prompt, TextPiece] = {}
         self._prompt_rows: dict[Task, ScoreRows] = {}
 
     @property
@@ -74,7 +74,8 @@ class Generation(Job):
         return len(self._choices)
 
     def add_choice(self, task: Task) -> None:
-        stream = TextStream(self.text_table, self.params.stop, include_stop=self.params.include_stop_str_in_output)
+        include_stop = self.params.include_stop_str_in_output
+        stream = TextStream(self.text_table, self.params.stop, include_stop=include_stop, hidden=self._hidden_ids)
         self._choices.append(_Choice(task, self.prompts[-1], stream, self._plan))
 
     def add_echo(self, task: Task) -> None:
@@ -139,10 +140,8 @@ class Generation(Job):
                 self._keep_prompt_rows(self._unread[echo][0])
         if self._reporting.prompt:
             output.prompt_rows = self._prompt_rows[lead]
-        if self.params.echo:
-            if choice.prompt not in self._echoes:
-                self._echoes[choice.prompt] = TextStream(self._tokenizer.token_bytes).finish(choice.prompt.token_ids)
-            text, offsets = self._echoes[choice.prompt]
+        if choice.prompt.echo:
+            text, offsets = choice.prompt.echo
             choice.echo_length = len(text)
             output.text = text + output.text
             output.text_offsets = offsets + [offset + len(text) for offset in output.text_offsets]

@@ -1,14 +1,17 @@
 """Texts, conversations and id lists become token ids that the engine can trust."""
 
 import reprlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from logitd.engine.frontend.params import ChatOptions
+from logitd.engine.frontend.job import Prompt
+from logitd.engine.frontend.params import ChatOptions, GenerationParams
 from logitd.errors import InvalidRequestError
-from logitd.tokenization.lengths import too_long
+from logitd.tokenization.lengths import Length
+from logitd.tokenization.template import ChatPrompt
+from logitd.tokenization.text import TextPiece, TextStream
 from logitd.tokenization.tokenizer import Tokenizer
 from logitd.tokenization.tools import Tools
 
@@ -68,56 +71,53 @@ class Inputs:
                 raise InvalidRequestError(f"{field} holds {value}, but a bias runs from -100 to 100", field)
         return dict(zip(self.ids(list(bias), field), bias.values(), strict=True))
 
-    def prompts(
-        self, prompts: list[Any], field: str, add_special_tokens: bool = True, keep: int | None = None
-    ) -> list[list[int]]:
-        """Return prompts that are not empty and fit the context. `keep` is `truncate_prompt_tokens`."""
-        texts = [prompt for prompt in prompts if isinstance(prompt, str)]
-        if "" in texts:  # Refused even where a start token would fill it, so that all models agree.
-            raise InvalidRequestError(f"{field} cannot be empty", field)
-        limit, keep = self._max_model_len, self._kept(keep)
-        encoded = iter(
-            self._tokenizer.encode(texts, add_special_tokens=add_special_tokens, limit=limit, keep=keep, param=field)
-        )
-        batch = [next(encoded) if isinstance(p, str) else as_list(p, field, "a text or token ids") for p in prompts]
-        return [self.ids(self.fit(ids, field, keep), field) for ids in batch]
+    def length(self, field: str, params: GenerationParams | None = None, default_max_tokens: int = 0) -> Length:
+        """What a prompt must fit, and how `params` ask to cut it."""
+        limit = self._max_model_len
+        keep = params.truncate_prompt_tokens if params else None
+        if params is None or keep is None:
+            return Length(field, limit)
+        if keep == -1:
+            budget = params.token_budget()
+            reply = max(default_max_tokens, params.min_tokens) if budget is None else budget
+            keep = limit - reply if reply < limit else limit
+        # Keeping more than fits is the same as not truncating.
+        return Length(field, limit, keep if keep <= limit else None, params.truncation_side)
 
-    def chat(
-        self,
-        messages: Any,
-        options: ChatOptions,
-        add_special_tokens: bool = False,
-        continuations: Sequence[str] = ("",),
-        keep: int | None = None,
-        must_fit: bool = True,
-    ) -> list[list[int]]:
-        """Encode a conversation jointly with each continuation."""
+    def prompts(self, given: list[Any], length: Length, *, start: bool = True, echo: bool = False) -> list[Prompt]:
+        """Return prompts that are not empty and fit the context."""
+        texts = [prompt for prompt in given if isinstance(prompt, str)]
+        if "" in texts:  # Refused even where a start token would fill it, so that all models agree.
+            raise length.refusal("cannot be empty")
+        encoded = iter(self._tokenizer.raw.encode(texts, length, start=start, offsets=echo))
+        prompts = []
+        for prompt in given:
+            if isinstance(prompt, str):
+                ids, offsets = next(encoded)
+                prompts.append(self._prompt(ids, length, TextPiece(prompt, offsets) if echo else None))
+            else:
+                ids = as_list(prompt, length.param, "a text or token ids")
+                ids = self.ids(length.cut(ids, self._tokenizer.raw.start_length(ids)), length.param)
+                spelt = TextStream(self._tokenizer.token_bytes).finish(ids) if echo else None
+                prompts.append(self._prompt(ids, length, spelt))
+        return prompts
+
+    def render(self, messages: Any, options: ChatOptions) -> ChatPrompt:
         tools = Tools.from_request(options.tools, options.tool_choice, options.parallel_tool_calls)
         effort = {"reasoning_effort": options.reasoning_effort} if options.reasoning_effort else {}
         opens_turn = options.add_generation_prompt
-        batch = self._tokenizer.encode_chat(
+        return self._tokenizer.chat.render(
             messages,
-            continuations=continuations,
             tools=tools.definitions if tools else None,
             add_generation_prompt=not options.continue_final_message if opens_turn is None else opens_turn,
             continue_final_message=options.continue_final_message,
-            chat_template_kwargs=effort | options.chat_template_kwargs,
-            add_special_tokens=add_special_tokens,
-            limit=self._max_model_len if must_fit else None,
-            keep=self._kept(keep),
+            variables=effort | options.chat_template_kwargs,
         )
-        return [self.fit(ids, "messages") for ids in batch] if must_fit else batch
 
-    def fit(self, ids: list[Any], field: str, keep: int | None = None) -> list[Any]:
-        ids = ids[-keep:] if keep else ids
+    def chat(self, chat: ChatPrompt, length: Length, *, start: bool) -> Prompt:
+        return self._prompt(chat.encoder.encode([chat.text], length, start=start)[0].ids, length)
+
+    def _prompt(self, ids: list[int], length: Length, echo: TextPiece | None = None) -> Prompt:
         if not ids:
-            raise InvalidRequestError(f"{field} cannot be empty", field)
-        if len(ids) > self._max_model_len:
-            raise too_long(str(len(ids)), self._max_model_len, field)
-        return ids
-
-    def _kept(self, keep: int | None) -> int | None:
-        """Keeping more than fits is the same as not truncating."""
-        if keep is None or keep > self._max_model_len:
-            return None
-        return self._max_model_len if keep == -1 else keep
+            raise length.refusal("cannot be empty")
+        return Prompt(ids, self._tokenizer.decode, echo)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from logitd.engine.task import Task, Update
 from logitd.errors import EngineError, InvalidRequestError
+from logitd.tokenization.text import TextPiece
 
 if TYPE_CHECKING:
     from logitd.engine.engine import Engine
@@ -16,8 +17,9 @@ Deliver = Callable[[list[Update]], None]
 class Prompt:
     """One input as the model sees it."""
 
-    def __init__(self, token_ids: list[int], decode: Callable[[list[int]], str]) -> None:
+    def __init__(self, token_ids: list[int], decode: Callable[[list[int]], str], echo: TextPiece | None = None) -> None:
         self.token_ids = token_ids
+        self.echo = echo  # The prompt as it was sent, and where each token starts in it.
         self._decode = decode
 
     @cached_property

@@ -16,12 +16,6 @@ Stops = Annotated[list[Phrase], Field(max_length=64, fail_fast=True)]
 MIN_TEMPERATURE, MAX_TEMPERATURE = 1e-5, 1e4  # Between these, scaled logits stay finite in float32.
 _SMALLEST_NUCLEUS = 1e-9  # The best token always has more than this.
 
-# Other servers honour these.
-_UNSUPPORTED = frozenset(
-    {"audio", "documents", "function_call", "functions", "logits_processors", "prompt_embeds", "suffix"}
-    | {"chat_template", "structural_tag", "use_beam_search", "web_search_options"}
-)
-
 
 class CommonOptions(RequestModel):
     """What generating and scoring share."""
@@ -38,11 +32,6 @@ class CommonOptions(RequestModel):
     @property
     def packed(self) -> bool:
         return self.logprobs_format == "base64"
-
-    @model_validator(mode="after")
-    def _refuse_unsupported(self) -> Self:
-        self.refuse_extra(_UNSUPPORTED, "is not supported")
-        return self
 
 
 class ChatOptions(RequestModel):
@@ -67,8 +56,9 @@ class GenerationParams(CommonOptions):
     max_tokens: Int | None = Field(default=None, ge=0)
     min_tokens: Int = Field(default=0, ge=0)
     truncate_prompt_tokens: Int | None = Field(
-        default=None, ge=-1, description="keep the last k tokens; -1 keeps what fits"
+        default=None, ge=-1, description="keep k tokens; -1 keeps what fits beside max_tokens"
     )
+    truncation_side: Literal["left", "right"] = Field(default="left", description="where tokens are dropped")
 
     temperature: float = Field(default=1.0, ge=0, le=MAX_TEMPERATURE)
     top_p: float = Field(default=1.0, ge=0, le=1, description="0 keeps the best token alone")

@@ -1,5 +1,6 @@
 """Scoring continuations of a context, with nothing generated."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Self
 
@@ -7,23 +8,26 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import ConfigDict, Field, SkipValidation, model_validator
 
-from logitd.engine.frontend.fields import Count, Messages, TextOrIds
+from logitd.engine.frontend.fields import Count, Messages, TextOrIds, defaults_of
 from logitd.engine.frontend.inputs import as_list
 from logitd.engine.frontend.job import Job, Prompt
 from logitd.engine.frontend.limits import check_logprobs_enabled
-from logitd.engine.frontend.params import MAX_TEMPERATURE, MIN_TEMPERATURE, ChatOptions, CommonOptions
+from logitd.engine.frontend.params import MAX_TEMPERATURE, MIN_TEMPERATURE, ChatOptions, CommonOptions, SamplingParams
 from logitd.engine.frontend.reporting import count_spec, width
+from logitd.engine.frontend.unsupported import UNSUPPORTED
 from logitd.engine.scores import ScoreRows, ScoreSpec
 from logitd.engine.task import Task
 from logitd.errors import EngineError, InvalidRequestError
+from logitd.tokenization.encoder import Branch
 
 if TYPE_CHECKING:
     from logitd.engine.frontend.frontend import Frontend
 
-_ENCODE_BATCH = 64  # Each joint text repeats the context, so only this many are in memory at once.
-_GENERATION_FIELDS = frozenset(
-    {"allowed_token_ids", "logit_bias", "logprobs", "logprobs_mode", "prompt_logprobs", "stream"}
-    | {"top_p_normalized_logprobs", "truncate_prompt_tokens"}
+# Those that would change the scores or the reply, if they applied.
+_GENERATION_FIELDS = {"stream": False} | defaults_of(
+    SamplingParams,
+    *("logprobs", "prompt_logprobs", "logprobs_mode", "top_p_normalized_logprobs", "truncate_prompt_tokens"),
+    *("allowed_token_ids", "bad_words", "logit_bias"),
 )
 
 
@@ -57,7 +61,8 @@ class _ListedItem(ScoreItem):
 
     @model_validator(mode="after")
     def _refuse_misplaced(self) -> Self:
-        self.refuse_extra(_GENERATION_FIELDS | ScoreRequest.model_fields.keys(), "cannot be set for one item")
+        self.refuse_extra(_GENERATION_FIELDS | dict.fromkeys(ScoreRequest.model_fields), "cannot be set for one item")
+        self.refuse_extra(UNSUPPORTED, "is not supported")
         return self
 
 
@@ -138,49 +143,52 @@ class Scoring(Job):
 
     def _encode(self, item: ScoreRequest, continuations: list[Any]) -> tuple[int, list[list[int]]]:
         """Return the first position to score, and each continuation's ids with the context before them."""
-        if item.messages is not None and item.context is not None:
-            raise InvalidRequestError("context cannot be sent with messages", "context")
-        if item.messages is None and not isinstance(item.context, str | None):
-            ids = as_list(item.context, "context", "a text or token ids")
-            context = self._inputs.ids(self._inputs.fit(ids, "context"), "context") if ids else []
-        else:
-            context = self._join(item, [], [""], "context")[0]
+        field = "continuations"
+        length = self._inputs.length(field)
+        context, texts = self._branch_texts(item, [text for text in continuations if isinstance(text, str)])
         ending = []
         if item.score_end_token:
             if (end := self._frontend.tokenizer.end_of_turn_id) is None:
                 raise InvalidRequestError("score_end_token: this model has no end token", "score_end_token")
             ending.append(end)
 
-        start, sequences, field = len(context), [], "continuations"
-        for first in range(0, len(continuations), _ENCODE_BATCH):
-            batch = continuations[first : first + _ENCODE_BATCH]
-            joined = iter(self._join(item, context, [text for text in batch if isinstance(text, str)], field))
-            for index, given in enumerate(batch, first):
-                ids = next(joined) if isinstance(given, str) else context + as_list(given, field, "texts or id lists")
-                shared = _shared_length(context, ids)
-                if shared == len(ids):
-                    raise InvalidRequestError(f"continuations[{index}] is empty", field)
-                if not context and len(ids + ending) == 1:  # Its sum would be 0, which reads as certain.
-                    raise InvalidRequestError(f"continuations[{index}] is one token, so it needs a context", field)
-                rest = self._inputs.ids(self._inputs.fit(ids + ending, field)[shared:], field)
-                sequences.append(context[:shared] + rest)  # The context's integer objects are shared.
-                start = min(start, shared)
+        start, sequences = len(context), []
+        for index, given in enumerate(continuations):
+            shared, own = (
+                next(texts) if isinstance(given, str) else (len(context), as_list(given, field, "texts or id lists"))
+            )
+            if not own:
+                raise InvalidRequestError(f"continuations[{index}] is empty", field)
+            if not context and len(own) + len(ending) == 1:  # Its sum would be 0, which reads as certain.
+                raise InvalidRequestError(f"continuations[{index}] is one token, so it needs a context", field)
+            length.check(shared + len(own) + len(ending))
+            sequences.append(context[:shared] + self._inputs.ids(own, field) + ending)
+            start = min(start, shared)
         if context and not start:
             message = "context and a continuation merge into the first token, which cannot be scored; lengthen context"
             raise InvalidRequestError(message, "context")
         return start, sequences
 
-    def _join(self, item: ScoreRequest, context: list[int], texts: list[str], field: str) -> list[list[int]]:
-        """Encode each text jointly with the context, unless that came as ids."""
-        if not texts:
-            return []
+    def _branch_texts(self, item: ScoreRequest, texts: list[str]) -> tuple[list[int], Iterator[Branch]]:
+        """Return the context's ids, and each text as it is encoded after them."""
+        inputs, tokenizer = self._inputs, self._frontend.tokenizer
+        length, joint_length = (
+            inputs.length("context" if item.messages is None else "messages"),
+            inputs.length("continuations"),
+        )
         if item.messages is not None:
-            return self._inputs.chat(item.messages, item, bool(item.add_special_tokens), texts)
-        encode, limit = self._frontend.tokenizer.encode, self._frontend.engine.max_model_len
-        if isinstance(item.context, str | None):
-            texts = [(item.context or "") + text for text in texts]
-            return encode(texts, add_special_tokens=item.add_special_tokens is not False, limit=limit, param=field)
-        return [context + ids for ids in encode(texts, add_special_tokens=False, limit=limit, param=field)]
+            if item.context is not None:
+                raise InvalidRequestError("context cannot be sent with messages", "context")
+            context, encoder, _ = inputs.render(item.messages, item)
+            start = bool(item.add_special_tokens)
+        elif isinstance(item.context, str | None):
+            context, encoder, start = item.context or "", tokenizer.raw, item.add_special_tokens is not False
+        else:
+            ids = inputs.ids(length.cut(as_list(item.context, "context", "a text or token ids")), "context")
+            encoder = tokenizer.raw if ids in ([], tokenizer.raw.start_ids) else tokenizer.mid_text
+            return ids, (Branch(len(ids), own) for own, _ in encoder.encode(texts, joint_length))
+        [(ids, _)] = encoder.encode([context], length, start=start)
+        return ids, encoder.branches(context, ids, texts, joint_length, start=start)
 
     def _chosen_ids(self, given: Any, lengths: list[int]) -> list[list[list[int]]]:
         """Return per continuation a list of ids for each position, or a single list for all of them."""
@@ -198,12 +206,6 @@ class Scoring(Job):
                 raise InvalidRequestError(message, field)
             chosen.append([self._inputs.id_set(ids, field) for ids in positions])
         return chosen
-
-
-def _shared_length(context: list[int], ids: list[int]) -> int:
-    if ids[: len(context)] == context:
-        return len(context)
-    return next((i for i, (a, b) in enumerate(zip(context, ids, strict=False)) if a != b), len(ids))
 
 
 def _padded(positions: list[list[int]], length: int, columns: int) -> NDArray[np.int32]:

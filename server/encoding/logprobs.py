@@ -56,7 +56,8 @@ class LogprobWriter:
         fields = f'"token":{token},"logprob":$value,"bytes":{token_bytes}'
         if self.with_ids or not self.decode:
             fields += ',"token_id":$id'
-        return self._content(rows, fields, fields)
+        content = self._content(rows, fields, fields)
+        return content if content is None or self.packed else content | {"refusal": None}
 
     def generated(self, rows: ScoreRows | None, selected: bool) -> Json | None:
         """The token-in, token-out shape. An id that the caller chose has no known rank."""

@@ -10,6 +10,7 @@ from logitd.errors import InvalidRequestError
 from logitd.server import schemas
 from logitd.server.bodies import DetokenizeBody, TokenizeBody
 from logitd.server.routes.router import Router
+from logitd.tokenization.lengths import Length
 
 _NO_KEY: dict[str, Any] = {"security": []}
 _MOST_DETOKENIZED = 2**22  # Ids.
@@ -59,9 +60,10 @@ def add_info_routes(router: Router) -> None:
     def tokenize(body: TokenizeBody) -> dict[str, Any]:
         """The ids of a prompt or a conversation, also of one that is longer than the context."""
         if body.prompt is not None and body.messages is None:
-            [ids] = tokenizer.encode([body.prompt], add_special_tokens=body.add_special_tokens is not False)
+            ids = tokenizer.encode(body.prompt, add_special_tokens=body.add_special_tokens is not False)
         elif body.prompt is None and body.messages is not None:
-            [ids] = frontend.inputs.chat(body.messages, body, bool(body.add_special_tokens), must_fit=False)
+            chat = frontend.inputs.render(body.messages, body)
+            [(ids, _)] = chat.encoder.encode([chat.text], Length("messages"), start=bool(body.add_special_tokens))
         else:
             raise InvalidRequestError("give either prompt or messages", "prompt")
         strings = [tokenizer.token_strings[token] for token in ids] if body.return_token_strs else None

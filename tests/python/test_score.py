@@ -14,7 +14,7 @@ def llm():
 
 
 def encode(llm, text):
-    return llm.tokenizer.encode([text])[0]
+    return llm.tokenizer.encode(text)
 
 
 def truth(ids, start):

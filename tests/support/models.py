@@ -8,7 +8,8 @@ from functools import cache
 from pathlib import Path
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from tokenizers import Tokenizer
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from logitd.engine.models.checkpoint import locate
 
@@ -33,10 +34,16 @@ def tiny_model(model_type="llama", *, seed=0, **config) -> Path:
     return _build(model_type, seed, json.dumps({**TINY, **config}, sort_keys=True))
 
 
+def scratch_folder(name) -> Path:
+    """It lasts as long as the process."""
+    folder = Path(tempfile.mkdtemp(prefix=f"{name}-"))
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return folder
+
+
 @cache
 def _build(model_type, seed, config):
-    folder = Path(tempfile.mkdtemp(prefix=f"tiny-{model_type}-"))
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    folder = scratch_folder(f"tiny-{model_type}")
     with torch.random.fork_rng(), torch.no_grad():
         torch.manual_seed(seed)
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **json.loads(config)))
@@ -59,7 +66,8 @@ def real_text(model, length):
     """Python's own documentation: prose that every installation has."""
     from pydoc_data.topics import topics
 
-    return AutoTokenizer.from_pretrained(model)(topics["execmodel"] + topics["objects"]).input_ids[:length]
+    tokenizer = Tokenizer.from_file(str(locate(str(model), None, weights=False) / "tokenizer.json"))
+    return tokenizer.encode(topics["execmodel"] + topics["objects"]).ids[:length]
 
 
 @cache

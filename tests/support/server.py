@@ -19,7 +19,59 @@ ROOT = Path(__file__).parents[2]
 FAULTS = ("-m", "tests.support.faults")
 
 
-class Server:
+class Client:
+    """Requests to a server, through its `http`."""
+
+    def post(self, path, **body):
+        """The JSON of a reply that must be 200."""
+        reply = self.http.post(path, content=json.dumps(body))
+        assert reply.status_code == 200, reply.text
+        return strict_json(reply.content)
+
+    def complete(self, prompt, **body):
+        return self.post("/v1/completions", prompt=prompt, **body)
+
+    def chat(self, messages, **body):
+        """`messages` may be one user's text."""
+        messages = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
+        return self.post("/v1/chat/completions", messages=messages, **body)
+
+    def stream(self, path, **body):
+        """The chunks of a stream that must end with [DONE]."""
+        reply = self.http.post(path, content=json.dumps({**body, "stream": True}))
+        assert reply.status_code == 200, reply.text
+        return events(reply.content)
+
+    def refusal(self, path, status=400, **body):
+        """The error object of a reply that must have this status."""
+        reply = self.http.post(path, content=json.dumps(body))
+        assert reply.status_code == status, reply.text[:500]
+        return reply.json()["error"]
+
+
+class InProcessServer(Client):
+    """The same app without a process or a socket, for tests that need many models."""
+
+    def __init__(self, model, **flags):
+        from starlette.testclient import TestClient
+
+        from logitd import LLM
+        from logitd.server.app import create_app
+        from logitd.server.settings import ServerSettings
+
+        self._llm = LLM(model, **flags)
+        self.http = TestClient(create_app(self._llm._frontend, ServerSettings(api_key=[])), "http://localhost")
+
+    def __enter__(self):
+        self.http.__enter__()
+        return self
+
+    def __exit__(self, *error):
+        self.http.__exit__(*error)
+        self._llm.close()
+
+
+class Server(Client):
     """`with Server(model, "--max-logprobs", 5) as server:` starts it, and ends it afterwards.
 
     The process starts at once and `with` waits for it, so several can load side by side.
@@ -66,32 +118,6 @@ class Server:
         from openai import OpenAI
 
         return OpenAI(base_url=f"{self.url}/v1", api_key=self.key or "none", max_retries=0, http_client=self.http)
-
-    def post(self, path, **body):
-        """The JSON of a reply that must be 200."""
-        reply = self.http.post(path, content=json.dumps(body))
-        assert reply.status_code == 200, reply.text
-        return strict_json(reply.content)
-
-    def complete(self, prompt, **body):
-        return self.post("/v1/completions", prompt=prompt, **body)
-
-    def chat(self, messages, **body):
-        """`messages` may be one user's text."""
-        messages = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
-        return self.post("/v1/chat/completions", messages=messages, **body)
-
-    def stream(self, path, **body):
-        """The chunks of a stream that must end with [DONE]."""
-        reply = self.http.post(path, content=json.dumps({**body, "stream": True}))
-        assert reply.status_code == 200, reply.text
-        return events(reply.content)
-
-    def refusal(self, path, status=400, **body):
-        """The error object of a reply that must have this status."""
-        reply = self.http.post(path, content=json.dumps(body))
-        assert reply.status_code == status, reply.text[:500]
-        return reply.json()["error"]
 
     def send(self, path, small_buffer=True, **body):
         """Send a request on a bare socket, and read nothing: a client that is slow, or leaves."""

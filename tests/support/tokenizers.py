@@ -1,18 +1,15 @@
 """A small SentencePiece-style tokenizer, and a chat template in the manner of each tool-calling family."""
 
-import atexit
 import json
-import shutil
-import tempfile
 from functools import cache
-from pathlib import Path
 
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
 
+from logitd.tokenization.lengths import Length
 from logitd.tokenization.tokenizer import Tokenizer
-from tests.support.models import locate_smol
+from tests.support.models import locate_smol, scratch_folder
 
 PIECES_VOCAB_SIZE = 512  # A little more than the tokenizer has.
 PIECES_SPECIALS = ["[INST]", "[/INST]", "[TOOL_CALLS]", "[ARGS]", "[THINK]", "[/THINK]", "<|python_tag|>"]
@@ -51,12 +48,19 @@ TEMPLATES = {
     "hermes": _template(_HERMES_CALL, between="\n"),
     "llama": _template('{"name": "{{ f.name }}", "parameters": {{ f.arguments | tojson }}}'),
     "mistral list": _template("{{ dict(f, id=c.id) | tojson }}", block="[TOOL_CALLS][@]", between=", "),
-    "mistral args": _template("[TOOL_CALLS]{{ f.name }}[ARGS]{{ f.arguments | tojson }}", opening="{# [THINK] #}"),
+    "mistral args": _template(
+        "[TOOL_CALLS]{{ f.name }}[ARGS]{{ f.arguments | tojson }}", opening="{{ '[THINK]' if enable_thinking }}"
+    ),
     "thinking": _template(
         _HERMES_CALL,
         opening="{{ {true: '<think>', false: '<think></think>'}.get(enable_thinking, '') }}",
     ),
 }
+
+
+def chat_ids(tokenizer, messages, length=None, start=False, **options):
+    prompt = tokenizer.chat.render(messages, **options)
+    return prompt.encoder.encode([prompt.text], length or Length("messages"), start=start)[0].ids
 
 
 @cache
@@ -92,8 +96,7 @@ def pieces_folder():
     backend.enable_truncation(4)
     backend.enable_padding(length=64)
 
-    folder = Path(tempfile.mkdtemp(prefix="pieces-"))
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    folder = scratch_folder("pieces")
     PreTrainedTokenizerFast(
         tokenizer_object=backend, bos_token="<s>", eos_token="</s>", unk_token="<unk>"
     ).save_pretrained(folder)

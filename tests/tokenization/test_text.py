@@ -66,7 +66,7 @@ def test_a_stop_id_has_an_offset_and_no_text():
 
 def test_special_tokens_are_skipped_unless_kept():
     tokenizer = smol_tokenizer()
-    [ids] = tokenizer.encode(["<|im_start|>今日<|im_end|>"])
+    ids = tokenizer.encode("<|im_start|>今日<|im_end|>")
 
     def text(*options):
         return TextStream(tokenizer.text_table(*options)).finish(ids).text

@@ -1,0 +1,115 @@
+"""Tokenizer files as they are published."""
+
+import json
+from base64 import b64encode
+
+import pytest
+import sentencepiece
+import tiktoken
+
+from logitd.errors import StartupError
+from logitd.tokenization.tokenizer import Tokenizer
+from tests.support.models import locate_smol
+from tests.support.tokenizer_kinds import CORPUS, WORDS, byte_level, file_tokenizer, model_with
+
+TEXTS = ["The sky is blue", "Steps:\n\n1. Boil  water, 12345 times", "café 東京 😀"]
+
+
+def load(folder):
+    return Tokenizer(folder, 50304)
+
+
+def spelt(tokenizer, text):
+    return [tokenizer.token_strings[token_id] for token_id in tokenizer.encode(text)]
+
+
+def test_smollm2_splits_digits_as_in_training_and_says_that_transformers_does_not(caplog):
+    assert load(locate_smol()).encode("Steps:\n\n1.")[2:4] == [1116, 33]
+    assert caplog.text.count("AutoTokenizer") == 1
+
+
+def test_nothing_is_logged_where_transformers_agrees(caplog):
+    assert load(model_with("pythia")).eos_token == "<|endoftext|>"
+    assert "AutoTokenizer" not in caplog.text
+
+
+def test_a_byte_level_file_that_is_labelled_llama_keeps_its_spaces():
+    assert spelt(load(model_with("byte-level-called-llama")), "The sky is blue") == ["The", " sky", " is", " blue"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "switches", "expected"),
+    [
+        ("byte-level", {"add_bos_token": True}, ["<s>", "the"]),
+        ("byte-level", {"add_prefix_space": True}, [" the"]),
+        ("byte-level-prefix-space", {"add_prefix_space": False}, ["the"]),
+        ("byte-level-bos", {"add_prefix_space": True}, ["<s>", "the"]),
+        ("sentencepiece", {"add_bos_token": False, "add_eos_token": True}, [" the", "</s>"]),
+        ("sentencepiece", {"add_prefix_space": False}, ["<s>", "the"]),
+        ("sentencepiece-legacy", {"add_prefix_space": False}, ["<s>", "the"]),
+        ("sentencepiece-legacy", {"add_prefix_space": True}, ["<s>", " the"]),
+        ("sentencepiece-eos", {"add_eos_token": False}, ["<s>", " the"]),
+    ],
+)
+def test_switches_in_the_config_apply(kind, switches, expected):
+    assert "".join(spelt(load(model_with(kind, **switches)), "the")) == "".join(expected)
+
+
+def test_a_sentencepiece_model_alone(tmp_path):
+    with (tmp_path / "tokenizer.model").open("wb") as file:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(CORPUS),
+            model_writer=file,
+            model_type="bpe",
+            vocab_size=700,
+            byte_fallback=True,
+            normalization_rule_name="identity",
+            remove_extra_whitespaces=False,
+            minloglevel=2,
+        )
+    reference, tokenizer = sentencepiece.SentencePieceProcessor(str(tmp_path / "tokenizer.model")), load(tmp_path)
+    for text in TEXTS:
+        assert tokenizer.encode(text) == reference.encode(text, add_bos=True)
+        assert tokenizer.decode(reference.encode(text)) == text
+    assert tokenizer.eos_token_id == reference.eos_id()
+
+
+@pytest.mark.parametrize("named", [False, True])
+def test_a_tekken_file_alone(tmp_path, named):
+    learnt = load(model_with("byte-level-bos")).token_bytes[4:900]
+    ranks = {piece: rank for rank, piece in enumerate(filter(None, learnt))}
+    vocab = [{"rank": rank, "token_bytes": b64encode(piece).decode()} for piece, rank in ranks.items()]
+    config = {"pattern": WORDS, "default_vocab_size": 30 + len(ranks), "default_num_special_tokens": 30}
+    specials = [{"rank": rank, "token_str": name} for rank, name in enumerate(["<unk>", "<s>", "</s>", "[THINK]"])]
+    file = {"config": config, "vocab": vocab, **({"special_tokens": specials} if named else {})}
+    (tmp_path / "tekken.json").write_text(json.dumps(file))
+    (tmp_path / "chat_template.jinja").write_text("{{ bos_token }}{{ messages[0].content }}")
+
+    reference = tiktoken.Encoding("test", pat_str=WORDS, mergeable_ranks=ranks, special_tokens={})
+    tokenizer = load(tmp_path)
+    for text in [*TEXTS, *CORPUS[:20]]:
+        assert tokenizer.encode(text) == [1, *(30 + rank for rank in reference.encode(text))]
+    assert tokenizer.token_strings[3] == ("[THINK]" if named else "[INST]")
+    assert tokenizer.chat.render([{"role": "user", "content": "Hi"}]).text == "<s>Hi"
+
+
+def test_tokenizer_json_wins_over_the_files_beside_it(tmp_path):
+    byte_level().save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "config.json").write_text('{"model_type": "mistral"}')
+    for name in ("tekken.json", "tokenizer.model"):
+        (tmp_path / name).write_text("{}")
+    assert load(tmp_path).encode(TEXTS[1]) == file_tokenizer(tmp_path).encode(TEXTS[1]).ids
+
+
+@pytest.mark.parametrize("name", ["tokenizer.json", "tekken.json", "tokenizer.model"])
+def test_a_broken_file_is_named(tmp_path, name):
+    (tmp_path / name).write_text("version https://git-lfs.github.com/spec/v1")
+    with pytest.raises(StartupError, match=f"cannot be read from {name}"):
+        load(tmp_path)
+
+
+def test_a_folder_without_a_tokenizer(tmp_path):
+    with pytest.raises(StartupError, match="no tokenizer"):
+        Tokenizer(tmp_path, 1000)
+    tokenizer = Tokenizer(tmp_path, 1000, allow_missing=True)
+    assert tokenizer.decode(tokenizer.encode("東 a")) == "東 a"
