@@ -18,7 +18,8 @@ from typing import Literal
 import torch
 
 from logitd.engine.config import EngineConfig
-from logitd.engine.models.checkpoint import locate, sample_of_files
+from logitd.engine.key_offsets import measure_key_offsets
+from logitd.engine.models.checkpoint import locate
 from logitd.engine.models.loading import stage_update
 from logitd.engine.plan import Plan
 from logitd.engine.scheduler import Scheduler
@@ -104,13 +105,14 @@ class Engine:
             if self._stopped:
                 raise self._stop_error()
             model, dtype = self._model, self._runner.backend.dtype
-        weights, digest = stage_update(model, source, dtype)
+        weights, record = stage_update(model, source, dtype)
 
         def load() -> None:
             self._scheduler.restart()
             model.load(weights)
             self._scheduler.weight_version += 1
-            self.fingerprint = self._fingerprint(f"{self.weight_version} {digest}")
+            measure_key_offsets(model, self._runner.layers, self._runner.backend)
+            self.fingerprint = self._fingerprint(record.digest)
 
         self._call(self._admit, when_quiet=load)
 
@@ -173,10 +175,10 @@ class Engine:
                 self._shut_down()
 
     def _load(self) -> None:
-        self._model, self._runner, capacity = start(self.config, self.folder, self._backend_factory)
+        self._model, record, self._runner, capacity = start(self.config, self.folder, self._backend_factory)
         self._scheduler = Scheduler(capacity, prefix_caching=self.config.enable_prefix_caching)
         self.vocab_size, self.max_model_len = capacity.vocab_size, capacity.max_model_len
-        self.fingerprint = self._fingerprint(sample_of_files(self.folder))
+        self.fingerprint = self._fingerprint(record.digest)
         self._publish()
 
     def _turn(self) -> None:
@@ -267,7 +269,7 @@ class Engine:
         backend, release = self._runner.backend, "source"
         with suppress(PackageNotFoundError):
             release = version("logitd")
-        precision = (backend.dtype, backend.activation_dtype, self._runner.cache_dtype)
+        precision = backend.arithmetic
         device = torch.cuda.get_device_name() if backend.device.type == "cuda" else "cpu"
         parts = (release, self.config.load_format, weights, device, precision)
         return "fp_" + blake2b(repr(parts).encode(), digest_size=6).hexdigest()

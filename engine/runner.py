@@ -9,6 +9,7 @@ from torch import Tensor
 
 from logitd.engine.backends.base import Backend, Batch
 from logitd.engine.head import Head
+from logitd.engine.key_offsets import with_key_offsets
 from logitd.engine.models.base import Model
 from logitd.engine.plan import Chunk, Ints, Plan
 
@@ -21,12 +22,12 @@ class Runner:
         self.backend = backend
         self.head = Head(backend, model, lanes)
         self._model = model
+        self.layers = with_key_offsets(model.attention, backend)
         self._tile_rows = min(backend.tile_rows(layer.heads // layer.kv_heads) for layer in model.attention)
         self._inputs = backend.empty(6 * max_rows, dtype=torch.int32)
         self._lanes, self._max_rows = lanes, max_rows
         self.allocate(0)
         # The back end chooses the caches' form, so it is read from the padding slot.
-        self.cache_dtype = self._caches[0].dtype
         self._slot_bytes = sum(cache.nbytes for cache in (*self._caches, self._hidden_cache))
 
     def slots_in(self, memory: int) -> int:
@@ -87,7 +88,11 @@ class Runner:
     def _run_model(self, inputs: Tensor, tiles: int) -> None:
         token_ids, positions, slots, lanes, starts, sizes = inputs
         batch = Batch(token_ids, positions, slots, lanes, starts[:tiles], sizes[:tiles], self._slot_table)
-        self._model.forward(batch, self._caches)
+
+        def attend(index: int, qkv: Tensor, out: Tensor) -> None:
+            self.backend.attend(qkv, self.layers[index], self._caches[index], batch, out)
+
+        self._model.forward(token_ids, positions, attend)
 
     def _pack(self, plan: Plan, width: int) -> tuple[Ints, int]:
         """Lay the step's rows and tiles out in one array, for one copy. Zeros are padding."""

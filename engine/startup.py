@@ -8,8 +8,10 @@ import torch
 
 from logitd.engine.backends.base import Backend
 from logitd.engine.config import EngineConfig
+from logitd.engine.key_offsets import measure_key_offsets
 from logitd.engine.models.base import Model
 from logitd.engine.models.loading import load_model, read_config, weight_dtype
+from logitd.engine.models.weight_record import WeightRecord
 from logitd.engine.plan import CONTROLS, Chunk, Draws, HeadJob, Plan
 from logitd.engine.progress import Progress
 from logitd.engine.runner import Runner
@@ -36,17 +38,20 @@ def tuned_backend(device: torch.device, dtype: torch.dtype) -> Backend:
     return CpuBackend(device, dtype)
 
 
-def start(settings: EngineConfig, folder: Path, backend_factory: BackendFactory) -> tuple[Model, Runner, Capacity]:
+def start(
+    settings: EngineConfig, folder: Path, backend_factory: BackendFactory
+) -> tuple[Model, WeightRecord, Runner, Capacity]:
     config = read_config(folder, settings.model)
     backend = backend_factory(_device(settings.device), weight_dtype(settings, config))
     lanes = settings.max_num_seqs or backend.default_sequences
     rows = settings.max_num_batched_tokens or backend.default_batched_tokens
     try:
-        model = load_model(settings, config, folder, backend, rows)
-        for layer in {(layer.head_dim, layer.window): layer for layer in model.attention}.values():
+        model, weights = load_model(settings, config, folder, backend, rows)
+        runner = Runner(backend, model, lanes=lanes, max_rows=rows)
+        for layer in {(layer.head_dim, layer.window): layer for layer in runner.layers}.values():
             backend.verify(layer)
         backend.settle()
-        runner = Runner(backend, model, lanes=lanes, max_rows=rows)
+        measure_key_offsets(model, runner.layers, backend)
         slots = _cache_slots(settings, model, runner, rows)
         max_model_len = settings.max_model_len or min(model.max_model_len, slots)
         if max_model_len > slots:
@@ -58,7 +63,7 @@ def start(settings: EngineConfig, folder: Path, backend_factory: BackendFactory)
             f"There is too little memory for {settings.model}. Free some, lower --max-num-batched-tokens, "
             "--max-num-seqs or --kv-cache-tokens, or choose a smaller model."
         ) from error
-    return model, runner, Capacity(model.vocab_size, max_model_len, lanes, rows, slots)
+    return model, weights, runner, Capacity(model.vocab_size, max_model_len, lanes, rows, slots)
 
 
 def exercise(runner: Runner, model: Model, rows: int, *, head_rows: int = 1, k: int = 1) -> None:

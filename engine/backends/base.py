@@ -3,6 +3,9 @@
 Every back end keeps the same-bits rule: an output row depends only on its own input row (and, in attention,
 on the cached rows at earlier positions), never on the row count, its place in the batch, tiling or slot numbers.
 
+Nothing saturates. A value that overflows its type becomes infinite or NaN, and so does all that is computed from it,
+up to the head, where its request fails.
+
 Tensors are 2-D with contiguous rows unless a shape is given, and indices are int32.
 """
 
@@ -14,6 +17,9 @@ from typing import Any, NamedTuple
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+
+# Raise this with any change that alters a result's bits, and record the golden digests again.
+ARITHMETIC_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -57,6 +63,7 @@ class Attention:
     query_norm: Tensor | None = None  # float32 [head_dim] RMS weights, applied per head before the rotation.
     key_norm: Tensor | None = None
     norm_eps: float = 0.0
+    key_offset: Tensor | None = None  # float32 [kv_heads, head_dim], taken off each key after the rotation.
 
 
 class Summary(NamedTuple):
@@ -98,6 +105,11 @@ class Backend(ABC):
         self.dtype = self.activation_dtype = dtype
         self.cache_dtype = torch.float32 if dtype == torch.float32 else torch.float16
 
+    @property
+    def arithmetic(self) -> tuple[object, ...]:
+        """All that decides this back end's bits. Equal values promise equal results."""
+        return ARITHMETIC_VERSION, type(self).__name__, self.dtype, self.activation_dtype, self.cache_dtype
+
     # Storage. Addresses never change once made, so captured steps survive a weight update.
 
     def new_linear(self, out_features: int, in_features: int, *, bias: bool = False, gated: bool = False) -> Linear:
@@ -138,7 +150,7 @@ class Backend(ABC):
 
         The order matters: a row may read slots that another sequence's rows fill in this same call.
         `qkv` is float32 [rows, (heads + 2 * kv_heads) * head_dim] and may be overwritten.
-        `out` is `activation_dtype` [rows, heads * head_dim]. Values beyond `cache_dtype` saturate.
+        `out` is `activation_dtype` [rows, heads * head_dim].
         """
 
     # The head's operations, on float32 logits [rows, V] that may hold -inf. Only `ban` changes the logits.
@@ -154,7 +166,8 @@ class Backend(ABC):
 
         Weights are exp((logit - peak) / temperature). min_p, top_k and top_p truncate in that order, each
         on what the last one kept, and a tie with a kept token is kept. The draw is the first id at which the
-        running sum of kept weights, in id order, exceeds `uniform` times their total.
+        running sum of kept weights, in id order, exceeds `uniform` times their total. A row that holds NaN or +inf
+        gets the cutoff NaN.
         """
 
     def ban(self, logits: Tensor, bits: Tensor) -> None:

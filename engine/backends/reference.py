@@ -28,10 +28,11 @@ class ReferenceBackend(Backend):
     def attend(self, qkv: Tensor, layer: Attention, cache: Tensor, batch: Batch, out: Tensor) -> None:
         heads = qkv.double().unflatten(1, (-1, layer.head_dim))
         queries, keys, values = heads.split([layer.heads, layer.kv_heads, layer.kv_heads], dim=1)
-        queries = _place(queries, layer.query_norm, layer, batch.positions)
-        keys = _place(keys, layer.key_norm, layer, batch.positions)
-        limit = torch.finfo(cache.dtype).max
-        cache[:, batch.slots] = torch.stack([keys, values], dim=2).transpose(0, 1).clamp(-limit, limit).to(cache.dtype)
+        queries = placed(queries, layer.query_norm, layer, batch.positions)
+        keys = placed(keys, layer.key_norm, layer, batch.positions)
+        if layer.key_offset is not None:
+            keys = keys - layer.key_offset
+        cache[:, batch.slots] = torch.stack([keys, values], dim=2).transpose(0, 1).to(cache.dtype)
         for start, size in zip(batch.tile_starts.tolist(), batch.tile_sizes.tolist(), strict=True):
             if size:
                 rows = slice(start, start + size)
@@ -59,21 +60,23 @@ class ReferenceBackend(Backend):
         ordered = logits.sort(descending=True).values
         peak = ordered[:, :1].double()
         weights = ((ordered - peak) / temperature).exp()
-        places = torch.arange(logits.shape[1], device=logits.device)
-        kept = (weights >= min_p) & ((top_k == 0) | (places < top_k))
+        kth = ordered.gather(1, (top_k.long() - 1).clamp(0, logits.shape[1] - 1))
+        kept = (weights >= min_p) & ((top_k == 0) | (ordered >= kth))
         weights = weights * kept
         kept &= (top_p >= 1) | (weights.cumsum(-1) - weights < top_p * weights.sum(-1, keepdim=True))
         cutoffs = ordered.gather(1, (kept.sum(-1, keepdim=True) - 1).clamp(min=0))
         running = (((logits - peak) / temperature).exp() * (logits >= cutoffs)).cumsum(-1)
         drawn = (running > uniform * running[:, -1:]).int().argmax(-1)
         greedy = controls.temperature == 0
-        return torch.where(greedy, logits.argmax(-1), drawn).int(), cutoffs[:, 0].masked_fill(greedy, -torch.inf)
+        cutoffs = cutoffs[:, 0].masked_fill(greedy, -torch.inf).masked_fill(~(logits < torch.inf).all(-1), torch.nan)
+        return torch.where(greedy, logits.argmax(-1), drawn).int(), cutoffs
 
     def cache_budget(self, worst_step: Callable[[], object], utilization: float) -> int:
         return 1 << 28
 
 
-def _place(heads: Tensor, norm: Tensor | None, layer: Attention, positions: Tensor) -> Tensor:
+def placed(heads: Tensor, norm: Tensor | None, layer: Attention, positions: Tensor) -> Tensor:
+    """Normalise and rotate [rows, heads, head_dim]."""
     if norm is not None:
         heads = rms_norm(heads, norm.shape, norm.double(), layer.norm_eps)
     if layer.rotary is None:

@@ -27,7 +27,7 @@ def model_class(config: Any, name: str) -> type[Model]:
         reason = "it is an encoder-decoder model. Use a decoder-only one"
     elif any(sign in layer_kinds for sign in _RECURRENT_SIGNS):
         reason = "it has recurrent layers, whose state the cache cannot hold. Use a model with attention alone"
-    elif getattr(config, "use_bidirectional_attention", False):
+    elif getattr(config, "use_bidirectional_attention", False) or getattr(config, "is_causal", True) is False:
         reason = "its attention is not causal. Use a language model"
     elif kind not in NATIVE + HOSTED:
         reason = f"the {kind} architecture is not supported. Use one of {', '.join(sorted(NATIVE + HOSTED))}"

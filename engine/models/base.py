@@ -1,12 +1,17 @@
 """What the engine needs of a model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor
 
-from logitd.engine.backends.base import Attention, Backend, Batch
+from logitd.engine.backends.base import Attention, Backend
+
+FEWEST_ROWS = 16  # Every model can run this many rows and positions at once, whatever the settings.
+
+# attend(layer's index, qkv, out), as in `Backend.attend`. The caller has the caches, and knows each row's sequence.
+Attend = Callable[[int, Tensor, Tensor], None]
 
 
 class Model(ABC):
@@ -17,13 +22,14 @@ class Model(ABC):
     hidden: Tensor  # [max rows, hidden_size] `forward` leaves the final hidden states here.
     capturable: bool  # `forward` issues only the back end's operations, on static buffers.
     shapes: dict[str, tuple[int, ...]]  # The weights that `load` reads.
+    arithmetic: object  # What decides its bits, besides its config, its weights and the back end.
 
     @abstractmethod
     def __init__(self, config: Any, backend: Backend, *, max_model_len: int, max_rows: int) -> None:
         """Allocate the weights of a transformers config, to be filled by `load`."""
 
     @abstractmethod
-    def forward(self, batch: Batch, caches: list[Tensor]) -> None: ...
+    def forward(self, token_ids: Tensor, positions: Tensor, attend: Attend) -> None: ...
 
     @abstractmethod
     def project(self, hidden: Tensor, logits: Tensor) -> None:

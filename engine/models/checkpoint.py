@@ -1,19 +1,23 @@
 """Finds a model's files, and reads and checks its weights."""
 
 import json
+import time
 import zlib
 from collections.abc import Callable, Collection, Iterator, Mapping
-from hashlib import blake2b
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import snapshot_download
+from huggingface_hub import snapshot_download, try_to_load_from_cache
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from logitd.engine.models.weight_record import WeightRecord
 from logitd.engine.progress import Progress
 from logitd.errors import StartupError
+
+_CLOCK_TICK = 0.02  # Seconds. File times advance at least this often.
 
 
 class CheckpointError(ValueError):
@@ -29,6 +33,9 @@ def locate(model: str, revision: str | None, *, weights: bool) -> Path:
             model, revision=revision, allow_patterns=patterns, ignore_patterns=["onnx/*"], tqdm_class=Progress
         )
     except Exception as error:
+        # Without the hub, the files that transformers once fetched will do, though they are not all of these.
+        if isinstance(config := _cached_config(model, revision), str):
+            return Path(config).parent
         raise StartupError(
             f"{model!r} is not a folder, and could not be fetched from the hub ({type(error).__name__}). "
             "Check the name, the network and, for a gated model, HF_TOKEN."
@@ -36,19 +43,14 @@ def locate(model: str, revision: str | None, *, weights: bool) -> Path:
     return Path(snapshot)
 
 
-def sample_of_files(folder: Path) -> str:
-    """A digest that tells checkpoints apart wherever they lie, from pieces of each file since the whole is slow."""
-    digest = blake2b((folder / "config.json").read_bytes(), digest_size=16)
-    for path in sorted(folder.glob("*.safetensors")):
-        with path.open("rb", buffering=0) as file:
-            for piece in range(512):
-                file.seek(path.stat().st_size * piece // 512)
-                digest.update(file.read(256))
-    return digest.hexdigest()
+def _cached_config(model: str, revision: str | None) -> object:
+    with suppress(ValueError):  # Not a hub name.
+        return try_to_load_from_cache(model, "config.json", revision=revision)
+    return None
 
 
 class Safetensors(Mapping[str, Tensor]):
-    """A folder's tensors, read one at a time."""
+    """A folder's tensors, read one at a time. Each is as it was when the files were opened, or raises."""
 
     def __init__(self, folder: Path) -> None:
         index = folder / "model.safetensors.index.json"
@@ -59,16 +61,26 @@ class Safetensors(Mapping[str, Tensor]):
                 paths = [folder / Path(name).name for name in {*json.loads(index.read_bytes())["weight_map"].values()}]
             else:
                 paths = sorted(folder.glob("*.safetensors"))
-            files: list[Any] = [safe_open(path, "pt") for path in paths]
+            self._stamps = {path: _stamp(path) for path in paths}
+            if any(abs(time.time() - path.stat().st_ctime) < _CLOCK_TICK for path in paths):
+                time.sleep(_CLOCK_TICK)  # A write within the same tick would leave the stamp as it is.
+            # A mapped file that shrinks would end the process.
+            files: dict[Path, Any] = {path: safe_open(path, "pt", backend="pread") for path in paths}
         except (OSError, SafetensorError, ValueError, KeyError) as error:
             raise CheckpointError(f"a weight file cannot be read: {error}") from error
         if not files:
             raise CheckpointError("there are no .safetensors files")
-        self._files = {name: file for file in files for name in file.keys()}  # noqa: SIM118
+        self._files = {name: (path, file) for path, file in files.items() for name in file.keys()}  # noqa: SIM118
 
     def __getitem__(self, name: str) -> Tensor:
-        tensor: Tensor = self._files[name].get_tensor(name)
-        return tensor
+        path, file = self._files[name]
+        try:
+            tensor: Tensor = file.get_tensor(name)
+            if _stamp(path) == self._stamps[path]:
+                return tensor
+        except (OSError, SafetensorError) as error:
+            raise CheckpointError(f"{path.name} cannot be read to its end: {error}") from error
+        raise CheckpointError(f"{path.name} changed while it was read")
 
     def __contains__(self, name: object) -> bool:
         return name in self._files
@@ -78,6 +90,11 @@ class Safetensors(Mapping[str, Tensor]):
 
     def __len__(self) -> int:
         return len(self._files)
+
+
+def _stamp(path: Path) -> tuple[int, ...]:
+    status = path.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 class Selection(Mapping[str, Tensor]):
@@ -103,8 +120,8 @@ class Selection(Mapping[str, Tensor]):
 
 
 def without_constants(weights: Mapping[str, Tensor]) -> Selection:
-    """Old checkpoints hold causal masks and rotary frequencies."""
-    constants = (".attn.bias", ".attention.bias", ".masked_bias", ".inv_freq")
+    """Old checkpoints hold causal masks and rotary tables."""
+    constants = (".attn.bias", ".attention.bias", ".masked_bias", ".inv_freq", ".cos_cached", ".sin_cached")
     return Selection(weights, {name: name for name in weights if not name.endswith(constants)})
 
 
@@ -122,24 +139,33 @@ def without_tied_head(
 
 
 class Checked(Selection):
-    """Weights that match a model: their names are checked at once, and each shape as it is read."""
+    """Weights that match a model. Their names are checked at once, and each tensor as it is read to host memory."""
 
     def __init__(
-        self, weights: Mapping[str, Tensor], shapes: dict[str, tuple[int, ...]], on_read: Callable[[], object]
+        self,
+        weights: Mapping[str, Tensor],
+        shapes: dict[str, tuple[int, ...]],
+        dtype: torch.dtype,
+        on_read: Callable[[], object] = lambda: None,
     ) -> None:
         super().__init__(weights, {name: name for name in weights})
-        self._shapes, self._on_read = shapes, on_read
+        self.record = WeightRecord()
+        self._shapes, self._dtype, self._on_read = shapes, dtype, on_read
         if missing := shapes.keys() - self._names:
             raise CheckpointError(f"{len(missing)} of the model's tensors are missing, such as {min(missing)}")
         if unknown := self._names - shapes.keys():
             raise CheckpointError(f"{len(unknown)} tensors have no place in the model, such as {min(unknown)}")
 
     def __getitem__(self, name: str) -> Tensor:
-        tensor, shape = super().__getitem__(name), self._shapes[name]
+        tensor, shape = super().__getitem__(name).detach().cpu(), self._shapes[name]
         if tensor.shape != shape:
             raise CheckpointError(f"{name} has shape {tuple(tensor.shape)}, where the model needs {shape}")
+        if not torch.stack(tensor.aminmax()).to(self._dtype).isfinite().all():
+            kind = str(self._dtype).removeprefix("torch.")
+            raise CheckpointError(f"{name} holds NaN, infinity or a value too large for {kind}")
+        self.record.add(name, tensor)
         self._on_read()
-        return tensor.detach()
+        return tensor
 
 
 class RandomWeights(Mapping[str, Tensor]):

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from logitd.engine.backends.base import Attention, Backend, Batch, Linear
-from logitd.engine.models.base import Model
+from logitd.engine.backends.base import Attention, Backend, Linear
+from logitd.engine.models.base import FEWEST_ROWS, Attend, Model
 from logitd.engine.models.checkpoint import without_constants, without_tied_head
 from logitd.engine.models.rotary import rotary_table
 
@@ -35,7 +35,8 @@ class Decoder(Model):
         self._norms: dict[str, Tensor] = {}
         self._linears: list[tuple[Linear, list[str]]] = []  # With the checkpoint's matrices that each one stacks.
 
-        rotary = rotary_table(config, self._head_dim, max_model_len).to(backend.device)
+        rotary = rotary_table(config, self._head_dim, max(max_model_len, FEWEST_ROWS)).to(backend.device)
+        self.arithmetic = rotary[FEWEST_ROWS - 1].tolist()  # The frequencies come from torch and transformers.
         self._embedding = self._linear({"model.embed_tokens": self.vocab_size}, self.hidden_size)
         self._layers = [self._layer(index, rotary) for index in range(config.num_hidden_layers)]
         self._final_norm = self._norm("model.norm", self.hidden_size)
@@ -54,14 +55,14 @@ class Decoder(Model):
             backend.empty(max_rows, first.down.in_features, dtype=activation),
         )
 
-    def forward(self, batch: Batch, caches: list[Tensor]) -> None:
+    def forward(self, token_ids: Tensor, positions: Tensor, attend: Attend) -> None:
         backend, eps = self._backend, self._config.rms_norm_eps
-        residual, normed, qkv, attended, gated = (buffer[: len(batch.token_ids)] for buffer in self._buffers)
-        backend.embed(self._embedding, batch.token_ids, residual)
-        for layer, cache in zip(self._layers, caches, strict=True):
+        residual, normed, qkv, attended, gated = (buffer[: len(token_ids)] for buffer in self._buffers)
+        backend.embed(self._embedding, token_ids, residual)
+        for index, layer in enumerate(self._layers):
             backend.rms_norm(residual, layer.input_norm, eps, normed)
             backend.linear(normed, layer.qkv, qkv)
-            backend.attend(qkv, layer.attention, cache, batch, attended)
+            attend(index, qkv, attended)
             backend.linear(attended, layer.output, residual, accumulate=True)
             backend.rms_norm(residual, layer.mlp_norm, eps, normed)
             backend.linear(normed, layer.gate_up, gated)

@@ -6,9 +6,11 @@ from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import replace
 from functools import reduce
+from itertools import count
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor, nn
 from transformers import AttentionInterface, AutoModelForCausalLM
 from transformers.activations import NewGELUActivation
@@ -16,14 +18,14 @@ from transformers.initialization import no_init_weights
 from transformers.pytorch_utils import Conv1D
 from transformers.utils.logging import set_tqdm_hook
 
-from logitd.engine.backends.base import Attention, Backend, Batch
-from logitd.engine.models.base import Model
+from logitd.engine.backends.base import Attention, Backend
+from logitd.engine.models.base import Attend, Model
 from logitd.engine.models.checkpoint import CheckpointError, without_constants, without_tied_head
 from logitd.engine.models.hosted_layers import Embedding, Experts, Projection, StandIn, TanhGelu
 from logitd.engine.progress import Progress
 
 # Takes a layer's settings and its packed queries, keys and values; gives [rows, heads * head_dim].
-Attend = Callable[[Attention, Tensor], Tensor]
+_Hook = Callable[[Attention, Tensor], Tensor]
 _building_lock = threading.Lock()
 
 
@@ -39,7 +41,7 @@ def _building() -> Iterator[None]:
 
 
 def _attention(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: None, *, logitd_attend: Attend, **options: Any
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: None, *, logitd_attend: _Hook, **options: Any
 ) -> tuple[Tensor, None]:
     """The inputs are [1, heads, rows, head_dim], already rotated."""
     _, heads, rows, head_dim = query.shape
@@ -66,6 +68,7 @@ class _Replay(nn.Module):
 
 class HostedModel(Model):
     capturable = False
+    arithmetic = (torch.__version__, torch.backends.cpu.get_cpu_capability(), transformers.__version__)
 
     def __init__(self, config: Any, backend: Backend, *, max_model_len: int, max_rows: int) -> None:
         self.vocab_size, self.max_model_len = config.vocab_size, max_model_len
@@ -94,16 +97,15 @@ class HostedModel(Model):
         first = backend.empty(1, dtype=torch.int32).zero_()
         setattr(wrapper, wrapper.base_model_prefix, _Replay(self._run_body(first, first, note)))
 
-    def forward(self, batch: Batch, caches: list[Tensor]) -> None:
-        backend, layers = self._backend, iter(caches)
+    def forward(self, token_ids: Tensor, positions: Tensor, attend: Attend) -> None:
+        backend, indices = self._backend, count()
 
-        def attend(layer: Attention, qkv: Tensor) -> Tensor:
+        def hook(layer: Attention, qkv: Tensor) -> Tensor:
             out = backend.empty(len(qkv), layer.heads * layer.head_dim, dtype=backend.activation_dtype)
-            backend.attend(qkv, layer, next(layers), batch, out)
+            attend(next(indices), qkv, out)
             return out
 
-        output = self._run_body(batch.token_ids, batch.positions, attend)
-        self.hidden[: len(batch.token_ids)] = output.last_hidden_state[0]
+        self.hidden[: len(token_ids)] = self._run_body(token_ids, positions, hook).last_hidden_state[0]
 
     def project(self, hidden: Tensor, logits: Tensor) -> None:
         self._head.out = logits
@@ -133,7 +135,7 @@ class HostedModel(Model):
         for name, stand_in in self._stand_ins.items():
             stand_in.load(weights, name)
 
-    def _run_body(self, token_ids: Tensor, positions: Tensor, attend: Attend) -> Any:
+    def _run_body(self, token_ids: Tensor, positions: Tensor, attend: _Hook) -> Any:
         """The packed rows pass as one sequence; only attention knows better."""
         return self._body(token_ids[None], position_ids=positions[None].long(), use_cache=False, logitd_attend=attend)
 

@@ -11,9 +11,10 @@ from transformers import AutoConfig
 from logitd.engine.backends.base import Backend
 from logitd.engine.config import EngineConfig
 from logitd.engine.models.architectures import model_class
-from logitd.engine.models.base import Model
+from logitd.engine.models.base import FEWEST_ROWS, Model
 from logitd.engine.models.checkpoint import Checked, CheckpointError, RandomWeights, Safetensors, has_own_head
 from logitd.engine.models.rotary import context_limit
+from logitd.engine.models.weight_record import WeightRecord
 from logitd.engine.progress import Progress
 from logitd.errors import InvalidRequestError, StartupError
 
@@ -40,7 +41,9 @@ def weight_dtype(settings: EngineConfig, config: Any) -> torch.dtype:
     return dtype if dtype in (torch.bfloat16, torch.float16) else torch.float32
 
 
-def load_model(settings: EngineConfig, config: Any, folder: Path, backend: Backend, max_rows: int) -> Model:
+def load_model(
+    settings: EngineConfig, config: Any, folder: Path, backend: Backend, max_rows: int
+) -> tuple[Model, WeightRecord]:
     kind = model_class(config, settings.model)
     limit = context_limit(config)
     if (settings.max_model_len or 0) > limit:
@@ -50,29 +53,30 @@ def load_model(settings: EngineConfig, config: Any, folder: Path, backend: Backe
         # Fine-tuning can give a model its own head and leave the config tied. transformers follows the files too.
         if files and config.tie_word_embeddings:
             config.tie_word_embeddings = not has_own_head(files, "lm_head.weight", "model.embed_tokens.weight")
-        model = kind(config, backend, max_model_len=settings.max_model_len or limit, max_rows=max_rows)
-        weights = RandomWeights(model.shapes, backend.device, backend.dtype) if files is None else model.adapt(files)
+        model = kind(
+            config, backend, max_model_len=settings.max_model_len or limit, max_rows=max(max_rows, FEWEST_ROWS)
+        )
+        if files is None:
+            model.load(RandomWeights(model.shapes, backend.device, backend.dtype))
+            return model, WeightRecord()
         with Progress(desc="Loading weights", total=len(model.shapes), unit=" tensors") as progress:
-            model.load(Checked(weights, model.shapes, progress.update))
+            model.load(checked := Checked(model.adapt(files), model.shapes, backend.dtype, progress.update))
     except CheckpointError as error:
         raise StartupError(f"{settings.model} cannot be loaded: {error}.") from error
-    return model
+    return model, checked.record
 
 
 def stage_update(
     model: Model, source: str | Path | Mapping[str, Tensor], dtype: torch.dtype
-) -> tuple[dict[str, Tensor], str]:
-    """Check new weights and copy them to host memory, so that loading cannot stop half way. Also returns a digest."""
+) -> tuple[dict[str, Tensor], WeightRecord]:
+    """Check new weights and bring them to host memory, so that loading cannot stop half way."""
     param = "weights" if isinstance(source, Mapping) else "weight_dir"
     try:
         weights = source if isinstance(source, Mapping) else Safetensors(Path(source))
         with torch.device("cpu"):  # This is the caller's thread, which may have another default.
-            checked = Checked(model.adapt(weights), model.shapes, on_read=lambda: None)
-        staged = {name: checked[name].to("cpu", copy=True) for name in model.shapes}
-        sums = torch.stack([tensor.to(dtype).sum(dtype=torch.float32) for tensor in staged.values()])
-        for name, finite in zip(staged, sums.isfinite().tolist(), strict=True):
-            if not finite:
-                raise CheckpointError(f"{name} holds NaN or infinity")
+            checked = Checked(model.adapt(weights), model.shapes, dtype)
+            # A trainer may go on changing its own tensors.
+            staged = {name: checked[name].to("cpu", copy=weights is source) for name in model.shapes}
     except CheckpointError as error:
         raise InvalidRequestError(f"{param} was not loaded: {error}.", param) from error
-    return staged, sums.numpy().tobytes().hex()
+    return staged, checked.record

@@ -41,6 +41,10 @@ class CpuBackend(Backend):
         self._slab = torch.empty(0, dtype=torch.uint8)
         self._nothing = torch.empty(0, dtype=torch.float32)
 
+    @property
+    def arithmetic(self) -> tuple[object, ...]:
+        return *super().arithmetic, self._paired_cache, "fma" in FEATURES or not IS_X86
+
     def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         """Large tensors come from NumPy, which asks the system for huge pages. Either way, pages are touched on use."""
         size = math.prod(shape) * dtype.itemsize
@@ -102,9 +106,9 @@ class CpuBackend(Backend):
             -(-rows // dense.ROWS_PER_TASK),
             0,
             *(qkv, cache, batch.positions, batch.slots),
-            *map(self._or_nothing, (layer.rotary, layer.query_norm, layer.key_norm)),
-            *(rows, *sizes, layer.rotary is not None, layer.query_norm is not None),
-            *(float(layer.norm_eps), torch.finfo(self.cache_dtype).max),
+            *map(self._or_nothing, (layer.rotary, layer.query_norm, layer.key_norm, layer.key_offset)),
+            *(rows, *sizes, layer.rotary is not None, layer.query_norm is not None, layer.key_offset is not None),
+            float(layer.norm_eps),
         )
         self._issue(
             attention.attend,

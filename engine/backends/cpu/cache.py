@@ -10,7 +10,7 @@ from logitd.engine.backends.cpu.dense import ROWS_PER_TASK, normalize
 from logitd.engine.backends.cpu.lowering import LANES, inlined
 from logitd.engine.backends.cpu.pairs import height, holds_pairs, interleave, length, store_pairs
 from logitd.engine.backends.cpu.tiles import PANEL, transpose
-from logitd.engine.backends.cpu.vectors import Pointer, load_part, maximum, minimum, prefetch, retype, store_part
+from logitd.engine.backends.cpu.vectors import Pointer, load_part, prefetch, retype, store_part
 
 BLOCK = PANEL  # Keys are walked in blocks of this many positions, counted from position 0.
 
@@ -36,6 +36,7 @@ def rotate_and_store(
     rotary: Pointer,
     query_norm: Pointer,
     key_norm: Pointer,
+    key_offset: Pointer,
     rows: int,
     heads: int,
     kv_heads: int,
@@ -44,8 +45,8 @@ def rotate_and_store(
     slot_size: int,
     rotated: int,
     normed: int,
+    offset: int,
     eps: float,
-    limit: float,
 ) -> None:
     half, depth = dim // 2, depth_of(cache, slot_size)
     for row in range(task * ROWS_PER_TASK, min(rows, (task + 1) * ROWS_PER_TASK)):
@@ -64,7 +65,9 @@ def rotate_and_store(
             x, is_value = first + (heads + head) * dim, head // kv_heads
             slot = cache + (head % kv_heads * head_size + slots[row] * slot_size)
             for index in range(0, dim, LANES):
-                value = maximum(minimum(load_part(x + index, dim - index), limit), -limit)
+                value = load_part(x + index, dim - index)
+                if offset and not is_value:
+                    value = value - load_part(key_offset + (head * dim + index), dim - index)
                 if holds_pairs(cache):
                     store_part(x + index, value, dim - index)
                 else:

@@ -81,7 +81,9 @@ def sum_of_squares(x: Pointer, width: int) -> float:
 
 @inlined
 def normalize(x: Pointer, weight: Pointer, out: Pointer, width: int, eps: float) -> None:
-    scale = splat(1.0 / math.sqrt(sum_of_squares(x, width) / width + eps))
+    squares = sum_of_squares(x, width)
+    # If the squares overflow, the last term gives NaN where the scale would be a plausible 0.
+    scale = splat(1.0 / math.sqrt(squares / width + eps) + 0.0 * squares)
     for index in range(0, width, LANES):
         left = width - index
         store_part(out + index, load_part(x + index, left) * scale * load_part(weight + index, left), left)

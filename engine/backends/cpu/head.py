@@ -101,8 +101,8 @@ def sample(
     padded = _padded(width)
     weights, work = row + padded, row + 2 * padded
     peak, temperature = _stage(logits + task * width, row, width, padded), np.float64(temperatures[task])
-    token_ids[task], cutoffs[task] = _first(row, width, peak), -np.inf
-    if temperature == 0:
+    token_ids[task], cutoffs[task] = _first(row, width, peak), np.nan if math.isnan(peak) else -np.inf
+    if temperature == 0 or math.isnan(peak):
         return
     _weigh(row, weights, padded, peak, min(1.0 / temperature, 1e38))
     cutoff = single(peak + temperature * math.log(min_ps[task]) if min_ps[task] > 0 else -np.inf)
@@ -163,19 +163,23 @@ def _nucleus(
 
 @inlined
 def _stage(logits: Pointer, row: Pointer, width: int, padded: int) -> float:
-    """Copy the logits to a padded row, and return their peak."""
+    """Copy the logits to a padded row, and return their peak; NaN if any is NaN or +inf."""
     whole = width // (2 * LANES) * (2 * LANES)
     even = odd = splat(-np.inf)
+    poison = splat(0.0)
     for index in range(0, whole, 2 * LANES):
         low, high = load(logits + index), load(logits + (index + LANES))
         store(row + index, low)
         store(row + (index + LANES), high)
         even, odd = maximum(low, even), maximum(high, odd)
+        poison = poison + (maximum(0.0, low) * 0.0 + maximum(0.0, high) * 0.0)
     peak: float = largest(maximum(even, odd))
+    sound = total(poison) == 0
     for index in range(whole, padded):
         row[index] = logits[index] if index < width else -np.inf
         peak = row[index] if row[index] > peak else peak
-    return peak
+        sound &= row[index] < np.inf
+    return peak if sound else single(np.nan)
 
 
 @inlined

@@ -12,7 +12,7 @@ from numba.core import cgutils
 
 from logitd.engine.backends.cpu.dense import sum_of_squares
 from logitd.engine.backends.cpu.lowering import I32, LANES, WORDS, emit_load, emit_store, inlined, primitive
-from logitd.engine.backends.cpu.vectors import ROUNDER, Pointer, Vector, fma, largest, load_part, maximum, splat
+from logitd.engine.backends.cpu.vectors import ROUNDER, Pointer, Vector, fma, largest, load_part, maximum, splat, total
 
 RANGE = 32700.0  # Leaves room for rounding, so that no sum of products can overflow an int32.
 _LOW, _HIGH, _SIXTEEN = WORDS([0xFFFF] * LANES), WORDS([-0x10000] * LANES), WORDS([16] * LANES)
@@ -55,7 +55,7 @@ def interleave(builder: Any, first: Any, second: Any, target: Any) -> None:
 @inlined
 def store_pairs(target: Pointer, x: Pointer, count: int, size: Vector) -> Vector:
     """Store `count` floats, none of which is above `size`, and return their unit. `target` may be `x`."""
-    size = maximum(size, 1e-30)
+    size = maximum(1e-30, size)  # A NaN stays in the unit.
     factor = RANGE / size
     for index in range(0, count, 2 * LANES):
         first, second = load_part(x + index, count - index), load_part(x + (index + LANES), count - index - LANES)
@@ -72,8 +72,9 @@ def length(x: Pointer, count: int) -> Vector:
 @inlined
 def height(x: Pointer, count: int) -> Vector:
     """The size for values, whose weights are scaled by their sum."""
-    tallest = splat(0.0)
+    tallest = poison = splat(0.0)
     for index in range(0, count, LANES):
         value = load_part(x + index, count - index)
         tallest = maximum(maximum(value, 0.0 - value), tallest)
-    return splat(largest(tallest))
+        poison = fma(value, 0.0, poison)  # NaN once any value is not finite.
+    return splat(largest(tallest) + total(poison))

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import triton
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -35,6 +36,11 @@ class CudaBackend(Backend):
             self._capture_stream = torch.cuda.Stream()
             torch.cuda.empty_cache()
             self._others_bytes = torch.cuda.memory_reserved()  # A trainer's, or another engine's, in this process.
+
+    @property
+    def arithmetic(self) -> tuple[object, ...]:
+        card = "interpreter" if self.card.interpreted else torch.cuda.get_device_name(self.device)
+        return *super().arithmetic, card, triton.__version__, torch.__version__
 
     def embed(self, table: Linear, token_ids: Tensor, out: Tensor) -> None:
         out.copy_(table.weight.index_select(0, token_ids))

@@ -79,6 +79,7 @@ class _Probe:
             rotary=None if layer.rotary is None else torch.cat([angles.cos(), angles.sin()], dim=1),
             query_norm=None if layer.query_norm is None else norm,
             key_norm=None if layer.key_norm is None else norm,
+            key_offset=None if layer.key_offset is None else self._random(layer.kv_heads, layer.head_dim),
         )
         qkv = self._random(_ROWS, (layer.heads + 2 * layer.kv_heads) * layer.head_dim)
         cache = backend.new_cache(_ROWS + 1, layer.kv_heads, layer.head_dim)

@@ -21,7 +21,8 @@ def _rms_norm(
     real = column < WIDTH
     values = tl.load(x + row * x_stride + column, mask=real, other=0.0)
     weights = tl.load(weight + column, mask=real)
-    scale = tl.rsqrt(tl.sum(values * values) / WIDTH + eps)
+    squares = tl.sum(values * values)
+    scale = tl.rsqrt(squares / WIDTH + eps) + 0.0 * squares  # NaN if they overflow, and not a plausible 0.
     tl.store(out + row * out_stride + column, values * scale * weights, mask=real)
 
 

@@ -2,7 +2,7 @@
 
 import triton
 import triton.language as tl
-from torch import Tensor, finfo
+from torch import Tensor
 
 from logitd.engine.backends.base import Attention, Batch
 
@@ -20,7 +20,8 @@ def _normalize(
     HEAD_DIM: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     HALF: tl.constexpr = (HEAD_DIM + 1) // 2
-    scale = tl.rsqrt(tl.sum(low * low + high * high, 1) / HEAD_DIM + eps)[:, None]
+    squares = tl.sum(low * low + high * high, 1)
+    scale = (tl.rsqrt(squares / HEAD_DIM + eps) + 0.0 * squares)[:, None]
     low_weight = tl.load(weight + dim, mask=dim < HALF, other=0.0)
     high_weight = tl.load(weight + HALF + dim, mask=dim < HEAD_DIM - HALF, other=0.0)
     return tl.where(chosen, low * scale * low_weight, low), tl.where(chosen, high * scale * high_weight, high)
@@ -34,6 +35,7 @@ def _place(
     rotary: tl.tensor | None,
     query_norm: tl.tensor | None,
     key_norm: tl.tensor | None,
+    key_offset: tl.tensor | None,
     queries: tl.tensor,
     cache: tl.tensor,
     eps: tl.float32,
@@ -42,7 +44,6 @@ def _place(
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
-    LIMIT: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_HALF: tl.constexpr,
 ) -> None:
@@ -65,8 +66,10 @@ def _place(
         angles = rotary + tl.load(positions + row).to(tl.int64) * HEAD_DIM + dim
         cos, sin = tl.load(angles, mask=dim < HALF), tl.load(angles + HALF, mask=dim < HALF)
         low, high = tl.where(is_value, low, low * cos - high * sin), tl.where(is_value, high, high * cos + low * sin)
-    low = tl.clamp(low, -LIMIT, LIMIT, propagate_nan=tl.PropagateNan.ALL)
-    high = tl.clamp(high, -LIMIT, LIMIT, propagate_nan=tl.PropagateNan.ALL)
+    if key_offset is not None:
+        offset, is_key = key_offset + (head - HEADS) * HEAD_DIM + dim, ~is_query & ~is_value
+        low -= tl.load(offset, mask=real_low & is_key, other=0.0)
+        high -= tl.load(offset + HALF, mask=real_high & is_key, other=0.0)
 
     query = queries + (row * HEADS + head) * HEAD_DIM + dim
     tl.store(query, low, mask=real_low & is_query)
@@ -88,6 +91,7 @@ def rotate_and_store(qkv: Tensor, layer: Attention, cache: Tensor, batch: Batch)
         layer.rotary,
         layer.query_norm,
         layer.key_norm,
+        layer.key_offset,
         queries,
         cache,
         layer.norm_eps,
@@ -96,7 +100,6 @@ def rotate_and_store(qkv: Tensor, layer: Attention, cache: Tensor, batch: Batch)
         HEADS=layer.heads,
         KV_HEADS=layer.kv_heads,
         HEAD_DIM=layer.head_dim,
-        LIMIT=finfo(cache.dtype).max,
         BLOCK_HEADS=_HEADS_PER_PROGRAM,
         BLOCK_HALF=triton.next_power_of_2((layer.head_dim + 1) // 2),
     )

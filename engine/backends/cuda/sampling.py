@@ -125,12 +125,13 @@ def _sample(
     best, best_id = tl.full((LANES,), -_INF, tl.float32), lane
     for start in tl.range(0, VOCAB, LANES, num_stages=3):
         logit = tl.load(logits + start + lane, mask=start + lane < VOCAB, other=-_INF)
+        logit = tl.where(logit == logit, logit, _INF)
         best, best_id = tl.where(logit > best, logit, best), tl.where(logit > best, start + lane, best_id)
     peak = tl.max(best)
     drawn = tl.min(tl.where(best == peak, best_id, VOCAB - 1))
-    cutoff = tl.full((), -_INF, tl.float32)
+    cutoff = tl.where(peak < _INF, -_INF, peak - peak)  # NaN for a row that holds NaN or +inf.
 
-    if temperature > 0:
+    if (temperature > 0) & (peak < _INF):
         sharpness = tl.minimum(tl.div_rn(1.0, temperature), 1e38)
         if min_p > 0:
             cutoff = peak + temperature * tl.log(min_p)

@@ -71,7 +71,7 @@ def _summarize(
     gap = _gap(peak, best)
     decay = tl.exp(-gap)
     total = tl.sum(mass * decay)
-    log_sum = tl.log(total)
+    log_sum = tl.log(total) + 0.0 * peak  # NaN beside +inf.
     rows = tl.num_programs(0)
     tl.store(statistics + row, peak)
     tl.store(statistics + rows + row, log_sum)
