@@ -15,6 +15,7 @@ _T = TypeVar("_T")
 _Reading = Generator[None, None, _T]  # Yields whenever it needs more text.
 
 _JSON_SIGNS = re.compile(r'[{}"\\]')
+_MEMBER_KEY = re.compile(r'\s*[{,]\s*("(?:[^"\\]|\\.)*")\s*:\s*')
 
 
 class ToolCallDelta(NamedTuple):
@@ -114,18 +115,16 @@ class ReplyParser:
         if not (brace := (yield from self._match(r"\s*\{", start))):
             return False
         end = yield from self._scan_object(brace.end() - 1, None)
-        whole = _json_object(self._text[start:end]) or {}
+        members = _written_members(self._text[start:end])
+        name = json.loads(members.get("name", "null"))
         # Bare JSON with a name and no arguments is more likely an answer than a call.
-        name, arguments = (
-            whole.get("name"),
-            whole.get("arguments", whole.get("parameters", {} if form.opener else None)),
-        )
-        if isinstance(arguments, str):
-            arguments = _json_object(arguments)
-        if not (isinstance(name, str) and name.isprintable() and isinstance(arguments, dict)):
+        arguments = members.get("arguments", members.get("parameters", "{}" if form.opener else ""))
+        if arguments.startswith('"'):  # Half a surrogate pair stays an escape, as UTF-8 cannot hold it.
+            arguments = json.loads(arguments).strip().encode(errors="backslashreplace").decode()
+        if not (isinstance(name, str) and name.isprintable() and _json_object(arguments) is not None):
             return False
         if call := self._open_call(form, name):
-            call.arguments.append(json.dumps(arguments))
+            call.arguments.append(arguments)
             self._text = self._text[end:]
         return call is not None
 
@@ -190,6 +189,17 @@ class ReplyParser:
     def _move(self, length: int, sink: list[str]) -> None:
         sink.append(self._text[:length])
         self._text = self._text[length:]
+
+
+def _written_members(text: str) -> dict[str, str]:
+    """Return the values of a JSON object, each spelt as in `text`; none if that is not an object."""
+    members: dict[str, str] = {}
+    if _json_object(text):
+        end = 0
+        while key := _MEMBER_KEY.match(text, end):
+            _, end = json.JSONDecoder().raw_decode(text, key.end())
+            members[json.loads(key[1])] = text[key.end() : end]
+    return members
 
 
 def _json_object(text: str) -> dict[str, object] | None:

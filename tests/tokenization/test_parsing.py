@@ -1,3 +1,5 @@
+import json
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -62,6 +64,28 @@ def test_replies_are_split_whole_and_letter_by_letter(form, text, reasoning, con
 )
 def test_what_is_no_call_stays_in_the_content(form, text):
     assert parse([text], form) == parse([*text, ""], form) == ("", text, [], "stop")
+
+
+@pytest.mark.parametrize(
+    "arguments", ['{"city":"東京",  "n": 1.50}', r'{ "a": "\u00e9é", "name": 1e3, "b": {"c": "}"} }']
+)
+@pytest.mark.parametrize(
+    ("form", "layout"),
+    [
+        (HERMES, '<tool_call>\n{"arguments": @, "name": "f"}\n</tool_call>'),
+        (LLAMA, '{"type": "function", "id": [{"parameters": 1}], "parameters" :@ , "name": "f"}'),
+        (MISTRAL_LIST, '[TOOL_CALLS][{"arguments":@,"name":"f"}]'),
+    ],
+)
+def test_arguments_stay_as_the_model_wrote_them(form, layout, arguments):
+    for written in (arguments, json.dumps(arguments)):
+        text = layout.replace("@", written)
+        assert parse([text], form) == parse([*text, ""], form) == ("", "", [("f", arguments)], "tool_calls")
+
+
+def test_half_a_surrogate_pair_in_quoted_arguments_stays_an_escape():
+    text = r'<tool_call>{"name": "f", "arguments": "{\"a\": \"\ud83d\"}"}'
+    assert parse([text], HERMES)[2] == [("f", r'{"a": "\ud83d"}')]
 
 
 def test_the_prompt_may_have_begun_the_reasoning():
