@@ -88,11 +88,16 @@ class Thinking(NamedTuple):
     opener: str
     closer: str
     begun: bool = False  # The prompt has written the opener already.
+    mid_text: bool = False  # It has written some reasoning too, so a space that comes next belongs to the text.
 
 
 def find_thinking(template: str, turn: str) -> Thinking | None:
     """Say whether a reply may start with reasoning. `turn` is what the prompt holds of the assistant's turn."""
     for opener, closer in THINKING_PAIRS:
-        if (opener in template or closer in template) and closer not in turn:
-            return Thinking(opener, closer, begun=opener in turn)
+        if opener in template or closer in template:
+            # Some templates write an empty pair of tags before a prefill, which may then open its own.
+            _, closed, rest = turn.rpartition(closer)
+            _, opened, reasoning = rest.partition(opener)
+            if opened or not closed:
+                return Thinking(opener, closer, begun=bool(opened), mid_text=bool(reasoning.strip()))
     return None

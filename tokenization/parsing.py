@@ -77,7 +77,8 @@ class ReplyParser:
 
     def _read_reply(self, thinking: Thinking | None, calls: CallFormat | None) -> _Reading[None]:
         if thinking and (thinking.begun or (yield from self._skip(r"\s*" + re.escape(thinking.opener)))):
-            yield from self._skip_spaces()
+            if not thinking.mid_text:
+                yield from self._skip_spaces()
             end = yield from self._copy_until(thinking.closer, self._reasoning)
             self._text = self._text[end:] if end else ""
             yield from self._skip_spaces()

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from logitd.tokenization.markup import HERMES, LLAMA, MISTRAL_ARGS, MISTRAL_LIST, Thinking
+from logitd.tokenization.markup import HERMES, LLAMA, MISTRAL_ARGS, MISTRAL_LIST, Thinking, find_thinking
 from logitd.tokenization.parsing import ReplyParser
 
 THINK = Thinking("<think>", "</think>")
@@ -90,6 +90,24 @@ def test_half_a_surrogate_pair_in_quoted_arguments_stays_an_escape():
 
 def test_the_prompt_may_have_begun_the_reasoning():
     assert parse(["Hm.</think> 4"], None, THINK._replace(begun=True)) == ("Hm.", "4", [], "stop")
+
+
+@pytest.mark.parametrize("form", [HERMES, LLAMA, None])
+@pytest.mark.parametrize(
+    ("turn", "text", "reasoning", "content"),
+    [
+        ("<think>The sky is", " blue\n</think>\n\nBlue.", " blue", "Blue."),
+        ("<think>\nFirst.", "\n\nSecond.", "\n\nSecond.", ""),
+        ("<think>\n\n</think>\n\n<think>The sky is", " blue</think>Blue.", " blue", "Blue."),
+        ("<think>Done.", "\n</think>\n\nBlue.", "", "Blue."),
+        ("<think>\n", "\nHm.</think>Blue.", "Hm.", "Blue."),
+        ("<think>Hm.</think>The sky is", " blue", "", " blue"),
+        ("The sky is", " blue", "", " blue"),
+    ],
+)
+def test_a_prefill_is_continued_with_its_spacing(form, turn, text, reasoning, content):
+    thinking = find_thinking("<think>", turn)
+    assert parse([text], form, thinking) == parse([*text, ""], form, thinking) == (reasoning, content, [], "stop")
 
 
 def test_content_and_arguments_are_sent_as_they_come():
