@@ -67,6 +67,8 @@ def _response_schema(response_format: Mapping[str, Any]) -> Any:
             return schema
         case {"type": "json_object"}:
             return _ANY_OBJECT
+        case {"type": "json_schema", "json_schema": {**described}} if "schema" not in described:
+            return _ANY_OBJECT
         case {"type": "json_schema"}:
-            raise InvalidRequestError("response_format needs an object in json_schema.schema.", "response_format")
+            raise InvalidRequestError("response_format.json_schema and its schema must be objects.", "response_format")
     raise InvalidRequestError("response_format.type must be text, json_object or json_schema.", "response_format")

@@ -1,13 +1,14 @@
 """The tools that a request offers, and what it demands of them."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 from logitd.errors import InvalidRequestError
 
 NAME_PATTERN = r"[\w.:/-]{1,128}"
+_NAMED_FUNCTION = '{"type": "function", "function": {"name": ...}}'
 _COMBINING_KEYWORDS = {"$ref", "allOf", "anyOf", "oneOf", "patternProperties"}
 
 
@@ -21,7 +22,7 @@ class Function:
 @dataclass(frozen=True, slots=True)
 class Tools:
     definitions: list[Mapping[str, Any]]  # As sent, for the prompt.
-    functions: list[Function]  # Those that the reply may call: none under "none", one under a named choice.
+    functions: list[Function]  # Those that `tool_choice` lets the reply call.
     required: bool
     parallel: bool
 
@@ -39,21 +40,43 @@ class Tools:
         functions = {function.name: function for function in map(_function, tools)}
         if len(functions) < len(tools):
             raise InvalidRequestError("Two tools have the same name.", "tools")
+        parallel = parallel_tool_calls is not False
         match tool_choice:
             case "none":
                 return cls(list(tools), [], required=False, parallel=False)
             case None | "auto" | "required":
+                return cls(list(tools), [*functions.values()], tool_choice == "required", parallel)
+            case {"type": "function"}:
                 return cls(
-                    list(tools), [*functions.values()], tool_choice == "required", parallel_tool_calls is not False
+                    list(tools), [functions[_chosen_name(tool_choice, functions)]], required=True, parallel=False
                 )
-            case {"type": "function", "function": {"name": str(name)}}:
-                if name not in functions:
-                    raise InvalidRequestError(f"tool_choice names {name!r:.200}, which is not in tools.", "tool_choice")
-                return cls(list(tools), [functions[name]], required=True, parallel=False)
+            case {"type": "allowed_tools", "allowed_tools": {"mode": "auto" | "required" as mode, "tools": [*chosen]}}:
+                names = {_chosen_name(tool, functions) for tool in chosen}
+                allowed = [function for function in functions.values() if function.name in names]
+                if mode == "required" and not allowed:
+                    raise InvalidRequestError("tool_choice demands a call, but allows no tools.", "tool_choice")
+                if mode == "auto" and len(allowed) < len(functions):
+                    allowed = [_with_strict_name(function) for function in allowed]
+                return cls(list(tools), allowed, mode == "required", parallel)
         raise InvalidRequestError(
-            'tool_choice must be none, auto, required or {"type": "function", "function": {"name": ...}}.',
+            f"tool_choice must be none, auto, required, {_NAMED_FUNCTION} or "
+            '{"type": "allowed_tools", "allowed_tools": {"mode": "auto" or "required", "tools": [...]}}.',
             "tool_choice",
         )
+
+
+def _chosen_name(choice: Any, offered: Container[str]) -> str:
+    match choice:
+        case {"type": "function", "function": {"name": str(name)}}:
+            if name not in offered:
+                raise InvalidRequestError(f"tool_choice names {name!r:.200}, which is not in tools.", "tool_choice")
+            return name
+    raise InvalidRequestError(f"tool_choice must name a function as {_NAMED_FUNCTION}.", "tool_choice")
+
+
+def _with_strict_name(function: Function) -> Function:
+    """Only a grammar keeps the model from the other tools in its prompt. Arguments that were free stay free."""
+    return function if function.strict else Function(function.name, {"type": "object"}, strict=True)
 
 
 def _function(tool: Mapping[str, Any]) -> Function:
@@ -67,7 +90,6 @@ def _function(tool: Mapping[str, Any]) -> Function:
             schema = {"type": "object", "additionalProperties": not closed, **parameters}
             return Function(name, schema, strict=rest.get("strict") is True)
     raise InvalidRequestError(
-        'Each of tools must be {"type": "function", "function": {"name": ...}}, '
-        "with a name of up to 128 letters, digits and _.:/- signs.",
+        f"Each of tools must be {_NAMED_FUNCTION}, with a name of up to 128 letters, digits and _.:/- signs.",
         "tools",
     )

@@ -34,6 +34,11 @@ def plan_for(template="plain", tools=None, choice=None, parallel=None, think=Non
     return planner(template).chat(prompt, OutputFormat.from_request(**output), offered, {END})
 
 
+def allowed_tools(mode, *names):
+    tools = [{"type": "function", "function": {"name": name}} for name in names]
+    return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": tools}}
+
+
 def allowed_ids(constraint):
     mask = constraint.allowed()
     assert (mask.dtype, mask.shape) == (np.int32, (PIECES_VOCAB_SIZE // 32,))
@@ -83,8 +88,9 @@ def test_replies_follow_the_format(template, output, pattern):
         assert re.fullmatch(pattern, content)
 
 
-def test_json_object_takes_any_object_and_nothing_else():
-    plan = plan_for(response_format={"type": "json_object"})
+@pytest.mark.parametrize("wanted", [{"type": "json_object"}, {"type": "json_schema", "json_schema": {"name": "x"}}])
+def test_json_without_a_schema_takes_any_object_and_nothing_else(wanted):
+    plan = plan_for(response_format=wanted)
     assert accepts(plan, '{"a": [1, null], "b": {}}')
     assert not any(accepts(plan, text) for text in ("[1]", '{"a": 1', '{"a": 1} and more'))
 
@@ -96,6 +102,7 @@ def test_json_object_takes_any_object_and_nothing_else():
         ("required", None, {"weather", "clock"}),
         ("required", False, {"weather", "clock"}),
         ({"type": "function", "function": {"name": "weather"}}, None, {"weather"}),
+        (allowed_tools("required", "weather"), False, {"weather"}),
     ],
 )
 def test_a_demanded_call_is_always_made_and_valid(template, choice, parallel, names):
@@ -127,6 +134,22 @@ def test_auto_is_free_unless_a_tool_is_strict_or_calls_are_single(template, call
     strict, single = plan_for(template, [STRICT_WEATHER]), plan_for(template, [WEATHER], parallel=False)
     assert [accepts(strict, text) for text in ("No call <here>.", good, bad)] == [True, True, False]
     assert [accepts(single, text) for text in ("No call <here>.", bad, f"{good}\n{good}")] == [True, True, False]
+
+
+@pytest.mark.parametrize(
+    ("weather", "mode", "expected"),
+    [
+        (WEATHER, "auto", [True, True, True, True, False]),
+        (STRICT_WEATHER, "auto", [True, True, True, False, False]),
+        (WEATHER, "required", [False, True, True, False, False]),
+    ],
+)
+def test_only_allowed_tools_can_be_called(weather, mode, expected):
+    call = '<tool_call>\n{{"name": "{}", "arguments": {}}}\n</tool_call>'.format
+    good, bad, other = call("weather", '{"city": "Oslo"}'), call("weather", '{"city": 3}'), call("clock", "{}")
+    plan = plan_for("hermes", [weather, CLOCK], allowed_tools(mode, "weather"))
+    assert [accepts(plan, text) for text in ("No call.", good, f"{good}\n{good}", bad, other)] == expected
+    assert Tools.from_request([weather, CLOCK], allowed_tools(mode, "weather")).definitions == [weather, CLOCK]
 
 
 def test_with_tools_and_a_format_a_reply_is_one_or_the_other():
@@ -181,6 +204,10 @@ def schema_format(schema):
         ({"choice": "required"}, "tool_choice"),
         ({"tools": [CLOCK], "choice": "any"}, "tool_choice"),
         ({"tools": [CLOCK], "choice": {"type": "function", "function": {"name": "other"}}}, "tool_choice"),
+        ({"tools": [CLOCK], "choice": allowed_tools("auto", "other")}, "tool_choice"),
+        ({"tools": [CLOCK], "choice": allowed_tools("none", "clock")}, "tool_choice"),
+        ({"tools": [CLOCK], "choice": allowed_tools("required")}, "tool_choice"),
+        ({"response_format": {"type": "json_schema"}}, "response_format"),
         ({"tools": [CLOCK, CLOCK]}, "tools"),
         ({"tools": [{"type": "web_search"}]}, "tools"),
         ({"tools": [{"type": "function", "function": {"name": 'a"b'}}]}, "tools"),
