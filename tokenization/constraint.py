@@ -1,22 +1,19 @@
 """Compiles grammars with llguidance, and gives the engine a token mask for each step."""
 
 import functools
-import re
-import threading
-from collections.abc import Callable, Collection
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Collection
 
 import numpy as np
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
 from logitd.errors import InvalidRequestError
+from logitd.tokenization.grammar import CACHED_GRAMMARS, Grammar, check_length, unenforceable
+from logitd.tokenization.matcher import failure, start_matcher
+from logitd.tokenization.rehearsal import rehearse
 from logitd.tokenization.tokenizer import Tokenizer
 
-_MAX_GRAMMAR_CHARACTERS = 400_000
-_STACK_BYTES = 1 << 30  # Over twice what the deepest grammars of that length need; touched only as it is used.
-_CACHED_GRAMMARS = 32
-_stack_size_lock = threading.Lock()
+_MOST_REHEARSALS = 32
 
 
 class GrammarCompiler:
@@ -25,19 +22,21 @@ class GrammarCompiler:
     def __init__(self, tokenizer: Tokenizer) -> None:
         # Built at start-up, because this part holds the GIL.
         self._tokenizer = LLTokenizer(TokenizerWrapper(_Vocabulary(tokenizer)))
-        self.compile = functools.lru_cache(_CACHED_GRAMMARS)(self._compile)
+        self._token_lengths = np.array([len(token) for token in tokenizer.token_bytes])
+        self.compile = functools.lru_cache(CACHED_GRAMMARS)(self._compile)
 
-    def _compile(self, grammar: str, param: str) -> LLMatcher:
+    def _compile(self, grammar: Grammar, param: str) -> LLMatcher:
         """Return a matcher at its start, to be copied and never advanced."""
-        if len(grammar) > _MAX_GRAMMAR_CHARACTERS:
-            raise InvalidRequestError(f"{param} makes a grammar of over {_MAX_GRAMMAR_CHARACTERS} characters.", param)
-        limits = LLParserLimits(verbose_errors=False)
-        matcher = _on_deep_stack(lambda: LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits))
+        check_length(grammar.text, param)
+        matcher = start_matcher(self._tokenizer, grammar.text)
         matcher.compute_bitmask()  # Finds a grammar that nothing can satisfy.
         if matcher.is_error():
-            reason = " ".join(re.split("<backtrace>|<non-verbose/>", matcher.get_error())[0].split())
-            reason = "no text can satisfy it" if reason.startswith("NoExtension") else reason
-            raise InvalidRequestError(f"{param} cannot be enforced: {reason:.500}", param)
+            raise unenforceable(failure(matcher), param)
+        for piece in grammar.doubtful[:_MOST_REHEARSALS]:
+            # With fuel to spare, for the reply that takes a harder path than the rehearsal did.
+            start = start_matcher(self._tokenizer, piece, fuel_share=0.5)
+            if not start.is_error() and (failed := rehearse(start, self._token_lengths)):
+                raise unenforceable(failure(failed), param)
         return matcher
 
 
@@ -87,15 +86,3 @@ class _Vocabulary:
     def __call__(self, text: str) -> list[int]:
         ids: list[int] = self._backend.encode(text, add_special_tokens=False).ids
         return ids
-
-
-def _on_deep_stack(work: Callable[[], LLMatcher]) -> LLMatcher:
-    """llguidance recurses along chains of rules and `$ref`s, and overflowing a stack there would end the process."""
-    with ThreadPoolExecutor(1, "logitd-grammar") as pool:
-        with _stack_size_lock:
-            usual = threading.stack_size(_STACK_BYTES)
-            try:
-                result = pool.submit(work)
-            finally:
-                threading.stack_size(usual)
-        return result.result()

@@ -1,21 +1,44 @@
 """Writes llguidance grammars: an output format or tool calls, after any reasoning."""
 
+import functools
 import json
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from llguidance import LLMatcher, grammar_from, regex_to_lark
 
 from logitd.errors import InvalidRequestError
 from logitd.tokenization.formats import OutputFormat
 from logitd.tokenization.markup import CallFormat, Thinking
+from logitd.tokenization.narrowing import narrow
+from logitd.tokenization.rehearsal import may_be_costly
+from logitd.tokenization.schema_document import SchemaDocument, UnenforceableError
 from logitd.tokenization.tools import Tools
+
+CACHED_GRAMMARS = 32
+_MAX_CHARACTERS = 400_000
 
 # One spelling of JSON, that of `json.dumps`. Given free white space, a model can write it until the context ends.
 _JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 # The model picks its own tokens for fixed text too. Otherwise each step would tokenise all the fixed text ahead.
 _OPTIONS = '%llguidance {"no_forcing": true}'
 _ANY_TEXT = "/(?s:.*)/"
+
+_Part = dict[str, Any]
+
+
+class Grammar(NamedTuple):
+    text: str
+    doubtful: tuple[str, ...]  # Pieces that might fail in mid-reply, each as a grammar of its own.
+
+
+def check_length(text: str, param: str) -> None:
+    if len(text) > _MAX_CHARACTERS:
+        raise InvalidRequestError(f"{param} makes a grammar of over {_MAX_CHARACTERS} characters.", param)
+
+
+def unenforceable(reason: str, param: str) -> InvalidRequestError:
+    return InvalidRequestError(f"{param} cannot be enforced: {reason:.500}", param)
 
 
 class GrammarWriter:
@@ -24,9 +47,10 @@ class GrammarWriter:
     def __init__(self, special_ids: Mapping[str, int]) -> None:
         self._special_ids = special_ids
         self._rules: list[str] = []
-        self._parts: list[dict[str, Any]] = []  # Callers' schemas and grammars stay apart, so names cannot clash.
+        self._parts: list[_Part] = []  # Callers' schemas and grammars stay apart, so names cannot clash.
+        self._doubtful: list[str] = []
 
-    def finish(self, alternatives: list[str], thinking: Thinking | None) -> str:
+    def finish(self, alternatives: list[str], thinking: Thinking | None) -> Grammar:
         start = f"({' | '.join(alternatives)})"
         if thinking:
             reasoning = f"{self._text_through(thinking.closer)} /\\n{{1,2}}/?"
@@ -34,7 +58,7 @@ class GrammarWriter:
                 f"{reasoning} {start}" if thinking.begun else f"({self._write([thinking.opener])} {reasoning})? {start}"
             )
         main = {"lark_grammar": "\n".join([_OPTIONS, f"start: {start}", *self._rules])}
-        return json.dumps({"grammars": [main, *self._parts]})
+        return Grammar(_joined(main, *self._parts), tuple(dict.fromkeys(self._doubtful)))
 
     def output(self, wanted: OutputFormat) -> str:
         return self._part(wanted.kind, wanted.value, wanted.param)
@@ -74,23 +98,52 @@ class GrammarWriter:
 
     def _part(self, kind: str, value: Any, param: str) -> str:
         try:
-            part = _read_part(kind, value)
-        except (ValueError, TypeError, RecursionError) as error:
+            part, doubtful = _read_part(kind, value, param)
+        except UnenforceableError as error:
+            raise unenforceable(str(error), param) from None
+        except (ValueError, TypeError, AttributeError, RecursionError) as error:
             raise InvalidRequestError(f"{param} is not valid: {error!s:.500}", param) from None
         name = f"part_{len(self._parts)}"
         self._parts.append(part | {"name": name})
+        self._doubtful += map(_joined, doubtful)
         return f"@{name}"
 
 
-def _read_part(kind: str, value: Any) -> dict[str, Any]:
+def _joined(*parts: _Part) -> str:
+    return json.dumps({"grammars": parts})
+
+
+def _read_part(kind: str, value: Any, param: str) -> tuple[_Part, list[_Part]]:
+    """Return the part, and the pieces of it that are worth a rehearsal."""
     if kind == "json":
-        schema = value if isinstance(value, str) else json.dumps(value, allow_nan=False)
-        part: dict[str, Any] = json.loads(LLMatcher.grammar_from_json_schema(schema, _JSON_STYLE))["grammars"][0]
-        return part
+        text = value if isinstance(value, str) else json.dumps(value, allow_nan=False)
+        check_length(text, param)
+        return _read_schema(text)
     if kind == "regex":
-        return {"lark_grammar": f"start: /{regex_to_lark(value, 'd')}/"}  # With "d", \d means 0 to 9 alone.
+        part = {"lark_grammar": f"start: /{regex_to_lark(value, 'd')}/"}  # With "d", \d means 0 to 9 alone.
+        return part, [part] if may_be_costly(value) else []
     if kind == "choice":
         # One terminal, not a rule of many: the parser bounds the alternatives of a rule, and the lexer does not.
         options = " | ".join(json.dumps(option, ensure_ascii=False) for option in value)
-        return {"lark_grammar": f"start: CHOICE\nCHOICE: {options}"}
-    return {"lark_grammar": grammar_from("grammar", value)}
+        return {"lark_grammar": f"start: CHOICE\nCHOICE: {options}"}, []
+    part = {"lark_grammar": grammar_from("grammar", value)}
+    return part, [part]
+
+
+@functools.lru_cache(CACHED_GRAMMARS)
+def _read_schema(text: str) -> tuple[_Part, list[_Part]]:
+    document = SchemaDocument(json.loads(text))
+    # Each alone, because a short walk through the whole schema would seldom reach it.
+    doubtful = [
+        _schema_part({"type": "string", "pattern": pattern})
+        for schema in document.schemas
+        for pattern in (schema.get("pattern"), *schema.get("patternProperties", ()))
+        if isinstance(pattern, str) and may_be_costly(pattern)
+    ]
+    narrow(document)
+    return _schema_part(document.root), doubtful
+
+
+def _schema_part(schema: Any) -> _Part:
+    part: _Part = json.loads(LLMatcher.grammar_from_json_schema(json.dumps(schema), _JSON_STYLE))["grammars"][0]
+    return part

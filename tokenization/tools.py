@@ -87,7 +87,7 @@ def _function(tool: Mapping[str, Any]) -> Function:
                 raise InvalidRequestError(f"The parameters of {name} must be the JSON schema of an object.", "tools")
             # An argument that the function does not declare would break the caller's own call.
             closed = "properties" in parameters and not _COMBINING_KEYWORDS.intersection(parameters)
-            schema = {"type": "object", "additionalProperties": not closed, **parameters}
+            schema = {"type": "object", **({"additionalProperties": False} if closed else {}), **parameters}
             return Function(name, schema, strict=rest.get("strict") is True)
     raise InvalidRequestError(
         f"Each of tools must be {_NAMED_FUNCTION}, with a name of up to 128 letters, digits and _.:/- signs.",

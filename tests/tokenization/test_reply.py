@@ -45,10 +45,10 @@ def allowed_ids(constraint):
     return np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little"))
 
 
-def random_replies(plan, count=20):
+def random_replies(plan, count=20, leaning=1):
     """Yield the parsed result of random walks through the grammar, which lean towards added tokens so that they end."""
     rng, tokenizer = np.random.default_rng(0), pieces_tokenizer()
-    weights = np.ones(PIECES_VOCAB_SIZE)
+    weights = np.ones(PIECES_VOCAB_SIZE) * leaning
     weights[[*tokenizer.special_ids, tokenizer.added_ids["</think>"]]] = 20
     for _ in range(count):
         constraint, ids = plan.constraint(), []
