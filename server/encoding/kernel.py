@@ -1,21 +1,24 @@
 """The compiled loop that writes score rows as JSON, by filling in a small template for each entry.
 
 `at` is always a raw address. Stores are whole words and may run past the text that they mean to write; the next
-store covers the excess, and the caller keeps a margin at the end of the buffer. numba's disk cache notices changes
-to one file only, so all that the kernel calls lives here.
+store covers the excess, and the caller keeps a margin at the end of the buffer. The disk cache notices changes
+to this folder only, so all that the kernel calls lives here.
 """
 
 # mypy: disallow-untyped-decorators=False
 
 from enum import IntEnum
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import njit, types
+from numba import types
 from numba.cpython.unsafe.numbers import leading_zeros, trailing_zeros
 from numba.extending import intrinsic, register_jitable
 from numpy.typing import NDArray
+
+from logitd.compiled import Compiler
 
 FLOOR = -9999.0  # JSON has no -inf.
 BLOCK = 32  # Bytes moved by one copy, and so the longest literal of one template step.
@@ -168,14 +171,13 @@ def _array(dtype: Any, dimensions: int) -> Any:
     return types.Array(dtype, dimensions, "C", readonly=True)
 
 
-@njit(
+@Compiler(Path(__file__).parent).njit(
     types.UniTuple(types.int64, 2)(
         *(types.uint8[::1], types.int64, types.int64),
         *(_array(types.int32, 2), types.int64, types.int64, types.int64),
         *(_array(types.int64, 2), _array(types.int32, 1), _array(types.uint8, 1), _array(types.int32, 1), types.int64),
     ),
     nogil=True,
-    cache=True,
 )
 def write_rows(
     out: NDArray[np.uint8],

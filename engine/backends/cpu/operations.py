@@ -6,16 +6,15 @@ own float32 memory. An operation is a kernel, its arguments and a number of inde
 
 from collections.abc import Callable
 from functools import cache
-from hashlib import blake2b
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numba
 import numpy as np
 import torch
 from llvmlite import ir
 from numba import types
 
+from logitd.compiled import Compiler
 from logitd.engine.backends.cpu.lowering import BFLOAT16, FLOAT16, I64, primitive
 
 _ELEMENTS = {
@@ -29,7 +28,7 @@ _ELEMENTS = {
 # An operation's fields are int64: the kernel's address, the task count, the floats' bits, then the other arguments.
 _FLOATS, _INTEGERS = 3, 18
 TASKS, FIELDS = 1, 2 + _FLOATS + _INTEGERS
-_SOURCE_DIGEST = blake2b(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py")))), digest_size=4)
+compiler = Compiler(Path(__file__).parent)
 
 
 class Operation(NamedTuple):
@@ -58,18 +57,12 @@ def operation(kernel: Callable[..., None], tasks: int, scratch: int, *arguments:
     return Operation([address, tasks, *bits, *integers, *[0] * (_INTEGERS - len(integers))], scratch)
 
 
-def versioned(function: Any) -> Any:
-    """numba's disk cache notices a change to a function's own file only, so its name there covers this folder."""
-    function.__qualname__ = f"{function.__name__}_{_SOURCE_DIGEST.hexdigest()}"
-    return function
-
-
 @cache
 def _compile(kernel: Callable[..., None], *kinds: Any) -> Any:
     scalars = {int: types.int64, float: types.float64}
     arguments = [scalars.get(kind) or types.CPointer(_ELEMENTS[kind]) for kind in kinds]
     signature = types.void(types.int64, types.CPointer(types.float32), *arguments)
-    return numba.cfunc(signature, cache=True, error_model="numpy", _nrt=False)(versioned(kernel))
+    return compiler.cfunc(signature, error_model="numpy", _nrt=False)(kernel)
 
 
 @primitive(types.void)

@@ -11,7 +11,6 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-import numba
 import numpy as np
 import torch
 from llvmlite import ir
@@ -19,7 +18,7 @@ from numba import types
 from numpy.typing import NDArray
 
 from logitd.engine.backends.cpu.lowering import I64, IS_X86, call, inlined, primitive, shared
-from logitd.engine.backends.cpu.operations import FIELDS, TASKS, Operation, invoke, versioned
+from logitd.engine.backends.cpu.operations import FIELDS, TASKS, Operation, compiler, invoke
 from logitd.engine.backends.cpu.vectors import Pointer
 
 _LINE = 8  # int64s in a cache line: each counter has its own.
@@ -40,8 +39,6 @@ class Workers:
         self._state = np.zeros(3 * _LINE, np.int64)
         self._runs: list[object] = []  # Those that a late helper may still look at.
         alarm, self._bell = os.pipe()
-        # Compiling here keeps the helpers from each waiting for it.
-        _help.compile((numba.typeof(self._state), types.int64, types.int64))
         helpers = [
             threading.Thread(target=_help, args=(self._state, worker, alarm), name="logitd-kernels", daemon=True)
             for worker in range(1, count)
@@ -142,8 +139,13 @@ def _work(run: Pointer, worker: int) -> None:
             attempt += 1
 
 
-@numba.njit(nogil=True, cache=True, error_model="numpy")
-@versioned
+@compiler.njit(
+    types.void(
+        types.int64[::1], types.int64[::1], types.int64[:, ::1], types.int64, types.float32[:, ::1], types.int64
+    ),
+    nogil=True,
+    error_model="numpy",
+)
 def _lead(
     shared_state: NDArray[np.int64],
     run: NDArray[np.int64],
@@ -164,8 +166,7 @@ def _lead(
     _work(_at(run.ctypes.data), 0)
 
 
-@numba.njit(nogil=True, cache=True, error_model="numpy")
-@versioned
+@compiler.njit(types.void(types.int64[::1], types.int64, types.int64), nogil=True, error_model="numpy")
 def _help(shared_state: NDArray[np.int64], worker: int, alarm: int) -> None:
     state, byte = _at(shared_state.ctypes.data), np.empty(1, np.uint8)
     seen = attempt = 0
