@@ -11,13 +11,15 @@ import socket
 import sys
 import threading
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from functools import partial
+from typing import TYPE_CHECKING, cast
 
 import uvicorn
 
 from logitd.engine.config import EngineConfig
 from logitd.engine.frontend.limits import Limits
 from logitd.errors import StartupError
+from logitd.server.connection import Connection
 from logitd.server.failures import HttpError
 from logitd.server.settings import ServerSettings
 
@@ -61,8 +63,10 @@ def serve(settings: ServerSettings, config: EngineConfig, limits: Limits) -> int
 class _Server(uvicorn.Server):
     def __init__(self, app: "FastAPI") -> None:
         self._service = app.state.service
+        connection = partial(Connection, client_timeout=self._service.settings.client_timeout)
         config = uvicorn.Config(
             app,
+            http=cast(type[Connection], connection),
             log_config=None,
             access_log=False,
             lifespan="off",
