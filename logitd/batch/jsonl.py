@@ -1,12 +1,12 @@
 """JSON Lines output: one record per input line, appended."""
 
-import mmap
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from logitd.batch.records import Mark
+from logitd.batch.resume import damaged
 from logitd.engine.frontend.scoring import Scoring
 from logitd.errors import LogitdError, StartupError
 from logitd.server.encoding.document import Document
@@ -16,6 +16,8 @@ from logitd.tokenization.tokenizer import Tokenizer
 
 _START = b'{"line":,"digest":"'  # With the number taken out.
 _HEAD = re.compile(rb'\{"line":(\d+),"digest":"(\w+)","system_fingerprint":"(\w+)"')
+_TAIL = re.compile(rb'"(?:total_tokens":\d+|(?P<error>code)":(?:null|"\w+"))\}\}\r?\n')
+_PIECE_BYTES, _TAIL_BYTES = 1 << 16, 128  # One record can be gigabytes, so it is read in pieces, and not parsed.
 
 
 class Encoder:
@@ -36,26 +38,47 @@ class Writer:
     def __init__(self, file: BinaryIO, path: Path | None) -> None:
         """`file` is open for appending. Without a `path` it is a stream, which cannot be resumed."""
         self._file = file
-        self._whole_bytes: int | None = None
-        self.mark = self._find_mark(path) if path and path.stat().st_size else None
+        self._path = path
+        self.cut_at: int | None = None  # Where a last, unfinished record begins.
+
+    def marks(self) -> Iterator[Mark]:
+        """Read these to their end before the first write."""
+        if not self._path:
+            return
+        start, number = self._file.seek(0), 0
+        while piece := self._file.readline(_PIECE_BYTES):
+            number += 1
+            place, head = f"record {number}", _HEAD.match(piece)
+            # A kill can cut a record anywhere, even in its head. Any other start is somebody else's data.
+            if not (head or _START.startswith(re.sub(rb"(?<=:)\d+", b"", piece[:64], count=1)[: len(_START)])):
+                raise StartupError(
+                    f"{self._path} holds something other than scores, at its line {number}; "
+                    "remove that or choose another --output"
+                )
+            ending, broken = self._read_rest(piece)
+            if not ending.endswith(b"\n"):
+                self.cut_at = start
+                return
+            if broken or not (head and (tail := _TAIL.search(ending))):
+                raise damaged(self._path, place, "it is not a whole record")
+            yield Mark(int(head[1]), head[2].decode(), head[3].decode(), bool(tail["error"]), place)
+            start = self._file.tell()
 
     def write(self, encoded: Iterable[bytes]) -> None:
-        if self._whole_bytes is not None:  # Only now is it certain that this run continues that output.
-            self._file.truncate(self._whole_bytes)
-            self._whole_bytes = None
+        if self.cut_at is not None:  # Only now is it certain that this run continues that output.
+            self._file.truncate(self.cut_at)
+            self.cut_at = None
         self._file.writelines(encoded)
         self._file.flush()
 
     def close(self) -> None:
         self._file.flush()
 
-    def _find_mark(self, path: Path) -> Mark | None:
-        with mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            end = data.rfind(b"\n") + 1
-            last = _HEAD.match(data, data.rfind(b"\n", 0, end - 1) + 1) if end else None
-            # A kill can cut a record anywhere. Any other ending is somebody else's data.
-            cut = re.sub(rb"(?<=:)\d+", b"", data[end : end + 64], count=1)[: len(_START)]
-            if (end and not last) or not _START.startswith(cut):
-                raise StartupError(f"{path} holds something other than scores; remove it or choose another --output")
-            self._whole_bytes = end
-            return Mark(int(last[1]), last[2].decode(), last[3].decode()) if last else None
+    def _read_rest(self, piece: bytes) -> tuple[bytes, bool]:
+        """Return the record's last bytes, and whether it holds a second head, or the zeros that a power cut leaves."""
+        window, broken = piece[1:], False
+        while True:
+            broken = broken or b"\0" in window or b'{"line":' in window  # In a string, the quotes would be escaped.
+            if window.endswith(b"\n") or not (piece := self._file.readline(_PIECE_BYTES)):
+                return window[-_TAIL_BYTES:], broken
+            window = window[-_TAIL_BYTES:] + piece

@@ -3,6 +3,7 @@
 import os
 import re
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from logitd.batch.records import Mark
+from logitd.batch.resume import damaged
 from logitd.engine.frontend.scoring import Scoring
 from logitd.errors import LogitdError, StartupError
 from logitd.tokenization.tokenizer import Tokenizer
@@ -23,6 +25,8 @@ _PART_BYTES = 64 << 20
 _ROW_BYTES = 2048  # About what a waiting row costs besides its arrays' data.
 _PART_NAME = re.compile(r"part-\d{12}\.parquet")
 _UNFINISHED = ".unfinished"  # Parquet readers skip names that start with a dot.
+_MARK_COLUMNS = ["line", "digest", "system_fingerprint", "error", "item", "continuation"]
+_MARK_ROWS = 4096  # Read at a time.
 
 _INTS, _FLOATS = pa.list_(pa.int32()), pa.list_(pa.float32())
 _SCHEMA = pa.schema(
@@ -83,13 +87,30 @@ class Encoder:
 
 
 class Writer:
+    cut_at = None  # A part is never left half written.
+
     def __init__(self, folder: Path, part_seconds: float) -> None:
         self._folder = folder
         self._part_seconds = part_seconds
         self._rows: list[Row] = []
         self._bytes = 0
         self._began = time.monotonic()
-        self.mark = self._find_mark()
+
+    def marks(self) -> Iterator[Mark]:
+        names = sorted(path.name for path in self._folder.iterdir() if not path.name.startswith((".", "_")))
+        if not all(map(_PART_NAME.fullmatch, names)):
+            raise StartupError(
+                f"{self._folder} holds something other than scores; remove it or choose another --output"
+            )
+        for name in names:
+            marks = self._marks_in(name)
+            first = next(marks, None)
+            # Under any other name, a later part could replace it.
+            if not first or _part_name(first.number) != name:
+                raise damaged(self._folder, name, "it does not begin with the line that it is named for")
+            yield first
+            yield from marks
+        self._began = time.monotonic()
 
     def write(self, encoded: list[Row]) -> None:
         self._rows += encoded
@@ -109,20 +130,33 @@ class Writer:
             pq.write_table(table, file, use_dictionary=["system_fingerprint", "tokens.list.element"])
             file.flush()
             os.fsync(file.fileno())
-        (self._folder / _UNFINISHED).rename(self._folder / f"part-{rows[0]['line']:012d}.parquet")
+        (self._folder / _UNFINISHED).rename(self._folder / _part_name(rows[0]["line"]))
 
-    def _find_mark(self) -> Mark | None:
-        names = sorted(path.name for path in self._folder.iterdir() if not path.name.startswith((".", "_")))
-        advice = "remove it or choose another --output"
-        if not all(map(_PART_NAME.fullmatch, names)):
-            raise StartupError(f"{self._folder} holds something other than scores; {advice}")
-        if not names:
-            return None
+    def _marks_in(self, name: str) -> Iterator[Mark]:
+        """One for each line, from its first row. Its other rows must follow in order."""
+        successors: tuple[object, ...] = ()
+        for line, digest, fingerprint, error, item, continuation in self._rows_in(name):
+            head, failed = (line, digest, fingerprint), error is not None
+            if None not in head and (failed or item == continuation == 0):
+                yield Mark(line, digest, fingerprint, failed, name)
+            elif (head, item, continuation) not in successors:
+                raise damaged(self._folder, name, f"rows of line {line} are missing, doubled or out of order")
+            successors = () if failed else ((head, item, continuation + 1), (head, item + 1, 0))
+
+    def _rows_in(self, name: str) -> Iterator[tuple[Any, ...]]:
         try:
-            table = pq.read_table(self._folder / names[-1], columns=["line", "digest", "system_fingerprint"])
-        except pa.ArrowException:
-            raise StartupError(f"{self._folder / names[-1]} cannot be read as scores; {advice}") from None
-        return Mark(*(column[-1].as_py() for column in table.columns))
+            with pq.ParquetFile(self._folder / name) as part:
+                for batch in part.iter_batches(_MARK_ROWS, columns=_MARK_COLUMNS):
+                    columns = (batch[column].cast(_SCHEMA.field(column).type) for column in _MARK_COLUMNS)
+                    yield from zip(*(column.to_pylist() for column in columns), strict=True)
+        except (pa.ArrowException, KeyError, OSError) as error:
+            if isinstance(error, OSError) and error.errno:  # The system's refusal says nothing about the part.
+                raise
+            raise damaged(self._folder, name, "it cannot be read as scores") from None
+
+
+def _part_name(first_line: int) -> str:
+    return f"part-{first_line:012d}.parquet"
 
 
 def _with_text_id(head: Row) -> Row:

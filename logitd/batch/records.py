@@ -22,8 +22,10 @@ class Record(NamedTuple):
 
 
 class Mark(NamedTuple):
-    """The last record that an output already holds."""
+    """A record that an output already holds."""
 
     number: int
     digest: str
     fingerprint: str
+    failed: bool
+    place: str  # Where its owner can find it: a record's number or a part's name.

@@ -1,4 +1,4 @@
-"""One run of `logitd score`: find where the output ends, and go on from there."""
+"""One run of `logitd score`: check what the output holds, and go on from there."""
 
 import fcntl
 import os
@@ -13,6 +13,7 @@ from tqdm import tqdm
 from logitd.batch import jsonl, parquet
 from logitd.batch.lines import open_input, read_lines
 from logitd.batch.records import Line, Record
+from logitd.batch.resume import START_AGAIN, Tally, check_output
 from logitd.batch.settings import ScoreSettings
 from logitd.engine.config import EngineConfig
 from logitd.engine.frontend.limits import Limits
@@ -23,7 +24,7 @@ _DECISIVE = {"model", "revision", "load_format", "dtype", "chat_template", "trus
 
 
 def score_file(settings: ScoreSettings, config: EngineConfig, limits: Limits) -> int:
-    """Return the exit status, which is 1 when every line failed."""
+    """Return the exit status, which is 1 when every line of the output failed."""
     try:
         with ExitStack() as stack:
             return _score(settings, config, limits, stack)
@@ -35,34 +36,35 @@ def _score(settings: ScoreSettings, config: EngineConfig, limits: Limits, stack:
     file = stack.enter_context(open_input(settings.file))
     lines = read_lines(file, config.model_dump_json(include=_DECISIVE).encode())
     writer = stack.enter_context(closing(_open_writer(settings, stack)))
-    output, mark, position = settings.destination, writer.mark, 0
-    advice = "remove it to start again, or choose another --output"
-    if mark:
-        last = next((line for line in lines if line.number >= mark.number), None)
-        if last is None or last.digest != mark.digest:
-            raise StartupError(f"{output} was made from another input, model or settings; {advice}")
-        position = last.end
-    if (first := next(lines, None)) is None:
-        print(f"{output} is already complete." if mark else f"{settings.file} holds no requests.", file=sys.stderr)
+    output = settings.destination
+    tally = check_output(output, writer.marks(), lines)
+    if first := next(lines, None):
+        opening = f"Resumed after line {tally.last.number}. " if tally.last else ""
+        records = stack.enter_context(closing(_records(chain([first], lines), tally, settings, config, limits)))
+        _write(records, writer, tally, os.fstat(file.fileno()).st_size)
+    elif writer.cut_at is not None:
+        raise StartupError(f"{output} ends in part of a record that the input has no line for; {START_AGAIN}")
+    elif tally.last:
+        opening = "The output is already complete. "
+    else:
+        print(f"{settings.file} holds no requests.", file=sys.stderr)
         return 0
+    print(f"{opening}Lines: {tally.scored} scored, {tally.failed} failed. Output: {output}", file=sys.stderr)
+    return 0 if tally.scored else 1
 
-    records = stack.enter_context(closing(_records(chain([first], lines), settings, config, limits)))
-    total, scored, failed = os.fstat(file.fileno()).st_size or None, 0, 0
-    with tqdm(total=total, initial=position, unit="B", unit_scale=True, delay=0.01) as bar:
+
+def _write(records: Iterator[Record], writer: jsonl.Writer | parquet.Writer, tally: Tally, input_bytes: int) -> None:
+    position = tally.last.end if tally.last else 0
+    with tqdm(total=input_bytes or None, initial=position, unit="B", unit_scale=True, delay=0.01) as bar:
         for record in records:
-            if mark and record.fingerprint != mark.fingerprint:
-                raise StartupError(f"{output} was made with other weights, or on another device or release; {advice}")
+            tally.add(record.line, record.fingerprint, record.failed)  # First, since Ray's workers may differ.
             writer.write(record.encoded)
-            scored, failed = scored + (not record.failed), failed + record.failed
-            bar.set_postfix_str(f"line {record.line.number}, {failed} failed", refresh=False)
+            bar.set_postfix_str(f"line {record.line.number}, {tally.failed} failed", refresh=False)
             bar.update(record.line.end - bar.n)
-    resumed = f" after line {mark.number}" if mark else ""
-    print(f"Lines{resumed}: {scored} scored, {failed} failed. Output: {output}", file=sys.stderr)
-    return 0 if scored or mark else 1
 
 
 def _records(
-    lines: Iterator[Line], settings: ScoreSettings, config: EngineConfig, limits: Limits
+    lines: Iterator[Line], tally: Tally, settings: ScoreSettings, config: EngineConfig, limits: Limits
 ) -> Generator[Record, None, None]:
     if settings.ray_workers:
         from logitd.cluster.data import score_on_ray
@@ -73,6 +75,7 @@ def _records(
 
         scorer = Scorer(config, limits, settings.parquet)
         with closing(scorer.engine):
+            tally.require(scorer.fingerprint)
             yield from scorer.records(lines)
 
 

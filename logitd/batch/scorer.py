@@ -31,6 +31,7 @@ class Scorer:
     def __init__(self, config: EngineConfig, limits: Limits, as_parquet: bool) -> None:
         self.engine = Engine(config)
         self._frontend = Frontend(self.engine, config, limits)
+        self.fingerprint = self.engine.fingerprint
         self._encoder = (parquet.Encoder if as_parquet else jsonl.Encoder)(self._frontend.tokenizer)
 
     def records(self, lines: Iterable[Line]) -> Generator[Record, None, None]:
@@ -62,7 +63,7 @@ class Scorer:
         return _Pending(line, given_id, job, max(share, job.prompt_tokens / _TOKENS, job.prompt_bytes / _RESULT_BYTES))
 
     def _finish(self, pending: _Pending, driver: Driver) -> Record:
-        line, outcome, fingerprint = pending.line, pending.outcome, self.engine.fingerprint
+        line, outcome, fingerprint = pending.line, pending.outcome, self.fingerprint
         head = {"line": line.number, "digest": line.digest, "system_fingerprint": fingerprint, "id": pending.id}
         if isinstance(outcome, Scoring):
             while not outcome.done:

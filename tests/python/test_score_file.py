@@ -2,8 +2,11 @@
 
 import json
 import math
+import shutil
 import subprocess
 import sys
+import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -16,7 +19,7 @@ from logitd.batch.settings import ScoreSettings
 from logitd.engine.config import EngineConfig
 from logitd.engine.frontend.limits import Limits
 from tests.support.llm import tiny_llm
-from tests.support.models import tiny_model
+from tests.support.models import SMOL, tiny_model
 from tests.support.server import wait_until
 
 REQUESTS = [
@@ -31,6 +34,8 @@ REQUESTS = [
     {"items": [{"context": "A", "continuations": [" b"]}, {"context": "C", "continuations": [" d"]}], "label": 1},
 ]
 LINES = [json.dumps(request, ensure_ascii=False).encode() for request in REQUESTS]
+STORED = Path(__file__).parents[1] / "data" / "scores-0.1.0"
+both_forms = pytest.mark.parametrize("name", ["out.jsonl", "out.parquet"])
 
 
 @pytest.fixture
@@ -40,9 +45,9 @@ def run(monkeypatch, tmp_path):
     monkeypatch.setattr(scorer, "Frontend", lambda *_: llm._frontend)
     monkeypatch.setattr(llm._engine, "close", lambda: None)
 
-    def run(data, output="out.jsonl", model=None, status=0):
+    def run(data, output="out.jsonl", model=None, status=0, part_seconds=60):
         (file := tmp_path / "in.jsonl").write_bytes(data if isinstance(data, bytes) else b"\n".join(data))
-        settings = ScoreSettings(file=file, output=output and tmp_path / output)
+        settings = ScoreSettings(file=file, output=output and tmp_path / output, part_seconds=part_seconds)
         assert score_file(settings, EngineConfig(model=str(model or tiny_model())), Limits()) == status
         return read(settings.destination)
 
@@ -53,6 +58,41 @@ def read(output):
     if output.is_dir():
         return pq.read_table(output).to_pylist()
     return [json.loads(line) for line in output.read_bytes().splitlines()]
+
+
+def stored_bytes(output):
+    return {path.name: path.read_bytes() for path in (output.iterdir() if output.is_dir() else [output])}
+
+
+def pieces(output):
+    """The records of a file, or the parts of a folder."""
+    if output.is_dir():
+        return [path.read_bytes() for path in sorted(output.iterdir())]
+    return output.read_bytes().splitlines(keepends=True)
+
+
+def replace_pieces(output, new):
+    """Piece i takes the place of the output's piece i, and None leaves that place empty."""
+    if output.is_file():
+        output.write_bytes(b"".join(filter(None, new)))
+        return
+    for path, piece in zip(sorted(output.iterdir()), new, strict=True):
+        if piece is None:
+            path.unlink()
+        else:
+            path.write_bytes(piece)
+
+
+def refusal(run, output, data, **options):
+    before = stored_bytes(output)
+    with pytest.raises(LogitdError) as caught:
+        run(data, output.name, **options)
+    assert stored_bytes(output) == before
+    return str(caught.value)
+
+
+def forbid(monkeypatch, owner, name):
+    monkeypatch.setattr(owner, name, lambda *_: pytest.fail(f"{name} was called"))
 
 
 def test_both_forms_equal_the_python_api(run, caplog):
@@ -116,7 +156,7 @@ def test_an_output_cut_anywhere_is_completed(run, tmp_path):
         assert output.read_bytes() == whole
 
 
-@pytest.mark.parametrize("name", ["out.jsonl", "out.parquet"])
+@both_forms
 def test_only_the_same_job_continues_an_output(run, name, monkeypatch):
     before = run(LINES[:1], name)
     with pytest.raises(LogitdError, match="another input"):
@@ -128,6 +168,124 @@ def test_only_the_same_job_continues_an_output(run, name, monkeypatch):
         run(LINES, name)
     assert run(LINES[:1], name) == before
     assert repr(run(LINES, name)) == repr(run(LINES, "fresh-" + name))  # NaN is not equal to itself.
+
+
+@both_forms
+@pytest.mark.parametrize("missing", [0, 1])
+def test_a_gap_is_reported_with_the_way_to_mend_it(run, tmp_path, name, missing):
+    run(LINES, name, part_seconds=0)
+    whole = pieces(output := tmp_path / name)
+    replace_pieces(output, [None if index == missing else piece for index, piece in enumerate(whole)])
+    place = f"part-{missing + 2:012d}.parquet" if output.is_dir() else f"record {missing + 1}"
+    for data in (LINES, LINES * 2):
+        message = refusal(run, output, data)
+        assert f"line {missing + 1} is missing; remove {place} and all after it" in message
+    replace_pieces(output, whole[:missing] + [None] * (2 - missing))
+    run(LINES, name, part_seconds=0)
+    assert pieces(output) == whole
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda a, b, c: [a, b, b, c], "record 3: line 2 is doubled"),
+        (lambda a, b, c: [a, b, c, a, b, c], "record 4: line 1 is doubled"),
+        (lambda a, b, c: [b, a, c], "record 1: line 2 stands where line 1"),
+        (lambda a, b, c: [a, b[:150] + b"\n", c], "record 2: it is not a whole record"),
+        (lambda a, b, c: [a, b[:150], c], "record 2: it is not a whole record"),
+        (lambda a, b, c: [a, b[:150], b, c], "record 2: it is not a whole record"),
+        (lambda a, b, c: [a, b[:100] + bytes(20) + b[120:], c], "record 2: it is not a whole record"),
+        (lambda a, b, c: [a, b"a note\n", b, c], "something other than scores, at its line 2"),
+        (lambda a, b, c: [a, b, c, c[:150]], "ends in part of a record"),
+    ],
+)
+def test_damaged_records_are_reported(run, tmp_path, damage, cause):
+    run(LINES)
+    output = tmp_path / "out.jsonl"
+    replace_pieces(output, damage(*pieces(output)))
+    assert cause in refusal(run, output, LINES)
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda table: table.take([0, 1, 2, 2, 3, 4]), "line 2 is doubled"),
+        (lambda table: table.take([0, 1, 1, 2, 3, 4]), "rows of line 1 are"),
+        (lambda table: table.take([0, 1, 2, 4]), "rows of line 3 are"),
+        (lambda table: table.take([0, 1, 3, 4, 2]), "line 3 stands where line 2"),
+        (lambda table: table.slice(2), "line that it is named for"),
+        (lambda table: table.slice(0, 0), "line that it is named for"),
+        (lambda table: table.drop_columns("digest"), "cannot be read"),
+    ],
+)
+def test_damaged_rows_are_reported(run, tmp_path, damage, cause):
+    run(LINES, "out.parquet")
+    (part,) = (tmp_path / "out.parquet").iterdir()
+    pq.write_table(damage(pq.read_table(part)), part)
+    assert cause in refusal(run, part.parent, LINES)
+
+
+def test_a_cut_middle_part_is_reported(run, tmp_path):
+    run(LINES, "out.parquet", part_seconds=0)
+    first, second, third = pieces(output := tmp_path / "out.parquet")
+    replace_pieces(output, [first, second[:-100], third])
+    assert "part-000000000002.parquet: it cannot be read" in refusal(run, output, LINES)
+
+
+@both_forms
+def test_records_of_two_setups_are_reported(run, tmp_path, monkeypatch, name):
+    run(LINES, name, part_seconds=0)
+    monkeypatch.setattr(tiny_llm()._engine, "fingerprint", "fp_0")
+    run(LINES, "other-" + name, part_seconds=0)
+    first, _, third = pieces(output := tmp_path / name)
+    replace_pieces(output, [first, pieces(tmp_path / f"other-{name}")[1], third])
+    assert "to fp_0 at line 2" in refusal(run, output, LINES)
+
+
+@both_forms
+def test_the_status_and_counts_are_the_whole_outputs(run, capsys, name):
+    bad = [b"{oops", b'{"id": "\\"total_tokens\\":1}}"}']
+    for data, status, counts in (
+        (bad[:1], 1, "0 scored, 1 failed"),
+        (bad[:1], 1, "0 scored, 1 failed"),
+        (bad, 1, "0 scored, 2 failed"),
+        (bad + LINES, 0, "3 scored, 2 failed"),
+        (bad + LINES + bad, 0, "3 scored, 4 failed"),
+        (bad + LINES + bad, 0, "3 scored, 4 failed"),
+    ):
+        run(data, name, status=status)
+        assert f"Lines: {counts}." in capsys.readouterr().err
+
+
+def test_a_large_record_is_checked_in_little_memory(run, tmp_path):
+    run([json.dumps({"continuations": [list(range(5, 45))], "top_logprobs": -1}).encode()])
+    settings = ScoreSettings(file=tmp_path / "in.jsonl", output=tmp_path / "out.jsonl")
+    tracemalloc.start()
+    try:
+        assert score_file(settings, EngineConfig(model=str(tiny_model())), Limits()) == 0
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 5 << 20 < settings.output.stat().st_size / 3
+
+
+@pytest.mark.parametrize("name", ["scores.jsonl", "scores.parquet"])
+def test_a_stored_output_is_recognised_without_the_model(run, tmp_path, monkeypatch, capsys, name):
+    shutil.copytree(STORED, tmp_path, dirs_exist_ok=True)
+    forbid(monkeypatch, scorer, "Engine")
+    run((STORED / "input.jsonl").read_bytes(), name, model=SMOL)
+    assert "already complete. Lines: 3 scored, 1 failed." in capsys.readouterr().err
+    assert stored_bytes(tmp_path / name) == stored_bytes(STORED / name)
+
+
+@pytest.mark.parametrize("name", ["scores.jsonl", "scores.parquet"])
+def test_an_unfinished_stored_output_is_refused_before_any_scoring(run, tmp_path, monkeypatch, name):
+    shutil.copytree(STORED, tmp_path, dirs_exist_ok=True)
+    *kept, last = pieces(output := tmp_path / name)
+    replace_pieces(output, [*kept, None if output.is_dir() else last[:150]])  # As a kill leaves it.
+    forbid(monkeypatch, scorer.Scorer, "records")
+    message = refusal(run, output, (STORED / "input.jsonl").read_bytes(), model=SMOL)
+    assert all(cause in message for cause in ("weights", "tokenizer", "chat template", "arithmetic", "fp_54a7d5fdd804"))
 
 
 def test_other_files_are_never_overwritten(run, tmp_path):
@@ -142,7 +300,7 @@ def test_other_files_are_never_overwritten(run, tmp_path):
         run(LINES, "in.jsonl")
 
 
-@pytest.mark.parametrize("name", ["out.jsonl", "out.parquet"])
+@both_forms
 def test_a_killed_run_resumes(run, tmp_path, name):
     lines = [json.dumps({"context": [i + 5], "continuations": [[6, 7]]}).encode() for i in range(1500)]
     output = tmp_path / name
