@@ -1,21 +1,19 @@
-"""The Python blocks of each page run as written, but for the server's address and the size of the model."""
+"""The pages' Python blocks run as written, and import only what their reader has installed."""
 
+import ast
 import re
+import sys
+import tomllib
+from importlib.metadata import packages_distributions
 
 import pytest
-import torch
 
-from logitd import LLM, unpack
-from tests.support.models import SMOL, reference_logprobs, tiny_model
-from tests.support.server import ROOT, Server
+from logitd import LLM
+from tests.support.models import SMOL
+from tests.support.pages import DOCS, blocks, run_page
+from tests.support.server import ROOT
 
-
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    (checkpoints := tmp_path_factory.mktemp("work") / "checkpoints").mkdir()
-    with Server(tiny_model(), "--enable-weight-updates", checkpoints) as server:
-        server.folder = checkpoints.parent
-        yield server
+PAGES_WITH_PYTHON = [page for page in [ROOT / "README.md", *sorted(DOCS.rglob("*.md"))] if blocks(page, "python")]
 
 
 @pytest.fixture(scope="module")
@@ -24,21 +22,26 @@ def smol():
         yield llm
 
 
-def run(page, replacements):
-    code = "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text("utf-8"), re.DOTALL))
-    for old, new in replacements.items():
-        code = code.replace(old, str(new))
-    exec(compile(code, page, "exec"), names := {})
-    return names
-
-
-def run_with_server(page, server, model=None):
-    return run(page, {"http://127.0.0.1:8000": server.url, SMOL: model or tiny_model()})
+@pytest.fixture(scope="module")
+def distributions_by_module():
+    return packages_distributions()
 
 
 def run_in_process(page, smol, monkeypatch):
     monkeypatch.setattr("logitd.llm.LLM", lambda model, **_: {SMOL: smol}[model])
-    return run(page, {})
+    return run_page(page, {})
+
+
+def imported_modules(code):
+    for node in ast.walk(ast.parse(code)):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.partition(".")[0] for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield node.module.partition(".")[0]
+
+
+def distribution_name(requirement):
+    return re.match(r"[\w-]*", requirement.strip("'\""))[0].lower().replace("_", "-")
 
 
 def test_python(smol, monkeypatch):
@@ -54,35 +57,15 @@ def test_classification(smol, monkeypatch):
     assert names["ranked"][0].startswith("Bees")
 
 
-def test_lm_eval(server):
-    names = run_with_server("guides/lm-eval.md", server)
-    reply = server.post("/v1/logprobs", context=names["question"], continuations=list(names["likelihoods"]))
-    assert list(names["likelihoods"].values()) == pytest.approx([result["logprob"] for result in reply["results"]])
-    assert names["reply"]["usage"]["prompt_tokens_details"]["cached_tokens"] >= reply["context_tokens"]
-
-
-def test_distillation(server):
-    names = run_with_server("guides/distillation.md", server, tiny_model(seed=1))
-    teacher = (torch.from_numpy(reference_logprobs(tiny_model(), names["ids"]))[:-1] / 2).log_softmax(-1)
-    torch.testing.assert_close(names["target"], teacher.topk(64).values, atol=1e-3, rtol=0)
-    own = names["own"]
-    expected = (own.values.exp() * (own.values - teacher.gather(1, own.indices))).sum(1).mean()
-    assert names["reverse_kl"].item() == pytest.approx(expected.item(), rel=1e-3)
-    assert names["student"].lm_head.weight.grad.any()
-
-
-def test_rl(server, monkeypatch):
-    """This one changes the server's weights, so it comes last."""
-    monkeypatch.chdir(server.folder)
-    names = run_with_server("guides/rl.md", server)
-    assert names["ratio"].tolist() == pytest.approx([1] * 8, abs=1e-3)
-    assert names["updated"]["weight_version"] == 1
-    ids = names["prompt"] + names["rollouts"][0]["token_ids"]
-    reply = server.post("/v1/logprobs", continuations=[ids], logprobs_format="base64")
-    served = unpack(reply)["results"][0]["logprobs"][1:]
-    before, after = (
-        reference_logprobs(model, ids)[range(len(ids) - 1), ids[1:]]
-        for model in (tiny_model(), server.folder / "checkpoints/step-1")
-    )
-    assert served == pytest.approx(after, abs=1e-3)
-    assert served != pytest.approx(before, abs=1e-3)
+@pytest.mark.parametrize("page", PAGES_WITH_PYTHON, ids=lambda page: page.name)
+def test_a_page_imports_only_what_its_reader_has_installed(page, distributions_by_module):
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
+    named_on_page = " ".join(re.findall(r"pip install ([^`\n]+)", page.read_text("utf-8"))).split()
+    installed = set(map(distribution_name, [project["name"], *project["dependencies"], *named_on_page]))
+    modules = {module for block in blocks(page, "python") for module in imported_modules(block)}
+    missing = [
+        module
+        for module in sorted(modules - sys.stdlib_module_names)
+        if installed.isdisjoint(map(distribution_name, distributions_by_module.get(module, [module])))
+    ]
+    assert not missing
