@@ -59,7 +59,7 @@ def build_app(args: Mapping[str, Any]) -> Any:
         max_queued_requests=settings.max_queued_requests,
         ray_actor_options={"num_cpus": 0},
     )
-    return router.bind(replicas.bind(config, limits, settings), cluster.prefix_bytes, int(settings.max_body_mib * MIB))
+    return router.bind(replicas.bind(config, limits, settings), cluster.prefix_bytes, settings)
 
 
 class Replica:
@@ -96,17 +96,16 @@ class Replica:
 
 
 class Router:
-    def __init__(self, replicas: Any, prefix_bytes: int, max_body_bytes: int) -> None:
+    def __init__(self, replicas: Any, prefix_bytes: int, settings: ServerSettings) -> None:
         self._replicas = replicas
         self._prefix_bytes = prefix_bytes
-        self._max_body_bytes = max_body_bytes
+        self._settings = settings
 
     async def __call__(self, request: Request) -> Response:
-        body = bytearray()
-        async for piece in request.stream():
-            body += piece
-            if len(body) > self._max_body_bytes:  # Enough for the replica to refuse it.
-                break
+        try:
+            body = await self._read_body(request)
+        except TimeoutError:
+            return HttpError(408, "the client moved no bytes for too long (client_timeout)", code="timeout").response()
         scope = {key: request.scope[key] for key in _SCOPE_KEYS if key in request.scope}
         handle = self._replicas.options(stream=True, session_id=self._affinity(body))
         messages = handle.respond.remote(scope, bytes(body))
@@ -117,6 +116,15 @@ class Router:
         response = StreamingResponse((message.get("body", b"") async for message in messages), start["status"])
         response.raw_headers = [pair for pair in start["headers"] if pair[0] != b"x-request-id"]  # Ray's proxy adds it.
         return response
+
+    async def _read_body(self, request: Request) -> bytearray:
+        body, pieces = bytearray(), request.stream()
+        while len(body) <= self._settings.max_body_mib * MIB:  # A little more is enough for the replica to refuse it.
+            async with asyncio.timeout(self._settings.client_timeout):
+                if not (piece := await anext(pieces, b"")):
+                    break
+            body += piece
+        return body
 
     def _affinity(self, body: bytearray) -> str:
         """Hash the start of the input. Requests without one get no key, and go anywhere."""
