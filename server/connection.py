@@ -18,6 +18,7 @@ class Connection(HttpToolsProtocol):
         self._client_timeout = client_timeout
         self._between_requests = False
         self._cutoff: asyncio.TimerHandle | None = None
+        self._unsent = 0
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -48,6 +49,13 @@ class Connection(HttpToolsProtocol):
     def on_response_complete(self) -> None:
         super().on_response_complete()
         self._watch()
+
+    def drop_if_unread(self) -> None:
+        """Closing waits until the last bytes are read. Give up if none were since the previous call."""
+        if self.transport.is_closing():
+            before, self._unsent = self._unsent, self.transport.get_write_buffer_size()
+            if before == self._unsent:
+                self.transport.abort()
 
     def _watch(self) -> None:
         if (self.cycle and not self.cycle.response_complete) or self.transport.is_closing():

@@ -81,6 +81,7 @@ class _Server(uvicorn.Server):
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
+        self._drop_unread()
         for listener in sockets or ():
             host, port, *_ = listener.getsockname()
             host = f"[{host}]" if ":" in host else host
@@ -95,6 +96,11 @@ class _Server(uvicorn.Server):
         stopping = HttpError(503, "the server is shutting down", code="shutting_down")
         asyncio.get_running_loop().call_later(service.settings.shutdown_timeout, service.interrupt_all, stopping)
         await super().shutdown(sockets)
+
+    def _drop_unread(self) -> None:
+        asyncio.get_running_loop().call_later(self._service.settings.client_timeout, self._drop_unread)
+        for connection in list(self.server_state.connections):
+            cast(Connection, connection).drop_if_unread()
 
 
 def _tune_process() -> None:

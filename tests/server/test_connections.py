@@ -5,7 +5,9 @@ import socket
 import time
 from functools import partial
 
-from tests.support.server import reply_on, together
+import psutil
+
+from tests.support.server import reply_on, together, wait_until
 
 HEALTH = b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n"
 KEYLESS = b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: 4\r\n\r\n"
@@ -79,3 +81,16 @@ def test_a_slow_reply_is_not_cut_for_the_header_behind_it(guarded):
     with connection:
         assert ask(connection, b"") == 200
         assert closed_within(connection, 15)
+
+
+def test_a_reader_that_never_returns_loses_its_socket(guarded):
+    with guarded.send("/v1/completions", prompt=[5] * 1500, prompt_logprobs=-1, max_tokens=1) as connection:
+
+        def held():
+            sockets = psutil.Process(guarded.process.pid).net_connections()
+            return any(other.raddr == connection.getsockname() for other in sockets)
+
+        with reply_on(connection) as reply:
+            assert reply.status == 200 and held()
+            wait_until(lambda: not held(), 15)
+    guarded.wait_until_idle()
