@@ -91,13 +91,9 @@ class Thinking(NamedTuple):
     mid_text: bool = False  # It has written some reasoning too, so a space that comes next belongs to the text.
 
 
-def find_thinking(template: str, turn: str) -> Thinking | None:
+def find_thinking(opener: str, closer: str, turn: str) -> Thinking | None:
     """Say whether a reply may start with reasoning. `turn` is what the prompt holds of the assistant's turn."""
-    for opener, closer in THINKING_PAIRS:
-        if opener in template or closer in template:
-            # Some templates write an empty pair of tags before a prefill, which may then open its own.
-            _, closed, rest = turn.rpartition(closer)
-            _, opened, reasoning = rest.partition(opener)
-            if opened or not closed:
-                return Thinking(opener, closer, begun=bool(opened), mid_text=bool(reasoning.strip()))
-    return None
+    # Some templates write an empty pair of tags before a prefill, which may then open its own.
+    _, closed, rest = turn.rpartition(closer)
+    _, opened, reasoning = rest.partition(opener)
+    return Thinking(opener, closer, bool(opened), bool(reasoning.strip())) if opened or not closed else None

@@ -116,10 +116,13 @@ def _check_exclusive(document: SchemaDocument) -> None:
 
 
 def _narrow_exact_number(union: Schema) -> None:
-    """pydantic's Decimal is a number or a string, and says of the string neither its bounds nor that it is numeric."""
+    """pydantic's Decimal is a number or a string, and does not give the string's bounds.
+
+    Some releases give it no pattern either. Without bounds it is then the same as `float | str`, whose string stays.
+    """
     match union["anyOf"]:
         case [{"type": "number"} as number, {"type": "string", **text}, *rest] if rest in ([], [{"type": "null"}]):
-            is_decimal = not text or str(text.get("pattern")).startswith(_DECIMAL_PATTERN_START)
+            is_decimal = str(text.get("pattern")).startswith(_DECIMAL_PATTERN_START) if text else len(number) > 1
             if is_decimal:
                 union["anyOf"] = [number, *rest]
             if is_decimal or text.get("format") == "fraction":

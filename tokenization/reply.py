@@ -37,7 +37,7 @@ class ReplyPlanner:
     ) -> ReplyPlan:
         """`turn` is what the prompt holds of the reply."""
         template = self._tokenizer.chat.choose(tools.definitions if tools else None)
-        thinking = find_thinking("".join(template.thinking_pair), turn) if template and template.thinking_pair else None
+        thinking = find_thinking(*template.thinking_pair, turn) if template and template.thinking_pair else None
         return self._plan(output_format, tools if tools and tools.functions else None, thinking, stop_ids)
 
     def _plan(

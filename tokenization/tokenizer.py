@@ -77,7 +77,7 @@ class Tokenizer:
         return frozenset(i for i in self.special_ids if self.token_strings[i] in joined) if texts else frozenset()
 
     def bad_word_ids(self, words: Sequence[str]) -> tuple[tuple[int, ...], ...]:
-        """Return the id sequences that spell each word as it is and, unless it starts with white space, after a space."""
+        """Return the ids of each word as it is and, unless it starts with white space, after a space."""
         if not all(0 < len(word) <= _LONGEST_BAD_WORD for word in words):
             raise InvalidRequestError(f"Each of bad_words must have 1 to {_LONGEST_BAD_WORD} characters.", "bad_words")
         spellings = [*words, *(f" {word}" for word in words if not word[0].isspace())]

@@ -106,7 +106,7 @@ def test_the_prompt_may_have_begun_the_reasoning():
     ],
 )
 def test_a_prefill_is_continued_with_its_spacing(form, turn, text, reasoning, content):
-    thinking = find_thinking("<think>", turn)
+    thinking = find_thinking("<think>", "</think>", turn)
     assert parse([text], form, thinking) == parse([*text, ""], form, thinking) == (reasoning, content, [], "stop")
 
 

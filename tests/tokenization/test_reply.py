@@ -26,12 +26,12 @@ def planner(template):
 
 def plan_for(template="plain", tools=None, choice=None, parallel=None, think=None, **output):
     offered = Tools.from_request(tools, choice, parallel)
-    [prompt] = pieces_tokenizer(template).encode_chat(
+    prompt = pieces_tokenizer(template).chat.render(
         [{"role": "user", "content": "What is </think> or <think>?"}],
         tools=tools,
-        chat_template_kwargs={"enable_thinking": think},
+        variables={"enable_thinking": think},
     )
-    return planner(template).chat(prompt, OutputFormat.from_request(**output), offered, {END})
+    return planner(template).chat(prompt.turn, OutputFormat.from_request(**output), offered, {END})
 
 
 def allowed_tools(mode, *names):
@@ -64,7 +64,7 @@ def random_replies(plan, count=20, leaning=1):
 def accepts(plan, text):
     constraint = plan.constraint()
     # The leading tag keeps SentencePiece from adding a space.
-    for token_id in [*pieces_tokenizer().encode([f"<s>{text}"])[0][1:], END]:
+    for token_id in [*pieces_tokenizer().encode(f"<s>{text}")[1:], END]:
         if token_id not in allowed_ids(constraint):
             return False
         constraint.advance(token_id)

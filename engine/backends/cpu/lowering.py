@@ -11,14 +11,13 @@ from typing import Any, TypeVar
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.core.registry import cpu_target
 from numba.extending import intrinsic, lower_builtin, models, register_jitable, register_model, type_callable
 
+from logitd.compiled import TARGET
+
 LANES = 16
-FEATURES = frozenset(
-    name[1:] for name in cpu_target.target_context.codegen().magic_tuple()[2].split(",") if name[:1] == "+"
-)
-IS_X86 = cpu_target.target_context.codegen().magic_tuple()[0].startswith("x86")
+FEATURES = frozenset(name[1:] for name in TARGET[2].split(",") if name[:1] == "+")
+IS_X86 = TARGET[0].startswith("x86")
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

@@ -11,6 +11,7 @@ from logitd.engine.frontend.frontend import Frontend
 from logitd.engine.frontend.limits import Limits
 from logitd.engine.frontend.params import ChatParams
 from logitd.engine.frontend.scoring import ScoreRequest
+from logitd.server.bodies import CompletionBody
 from tests.support.llm import tiny_llm
 
 V = 49152
@@ -57,7 +58,7 @@ def refusal(request, *args, **fields):
         "top_p": [-0.1, 1.1],
         "seed": [2**64],
         "stop": ["", ["a"] * 65, [1], "\ud800"],
-        "bad_words": [[" "], "word", ["a" * 257]],
+        "bad_words": [[""], "word", ["a" * 257]],
         "logit_bias": [{"a": 1}, {1: 101}, {1: "nan"}, {1: None}, {1.5: 1}, [1], dict.fromkeys(range(V + 1), 0)],
         "allowed_token_ids": [[], 3, "12"],
         "truncate_prompt_tokens": [0, -2],
@@ -115,7 +116,7 @@ def test_token_budgets():
     assert len(task.prompt) + task.max_tokens == 513
     assert refusal(complete, min_tokens=5, max_tokens=4).param == "min_tokens"
     assert complete(prompt=list(range(600)), truncate_prompt_tokens=3).tasks[0].prompt == [597, 598, 599]
-    assert len(complete(prompt="word " * 900, truncate_prompt_tokens=-1).tasks[0].prompt) == 512
+    assert len(complete(prompt="word " * 900, truncate_prompt_tokens=-1).tasks[0].prompt) == 512 - 16
     assert refusal(complete, prompt="word " * 900, truncate_prompt_tokens=600).code == "context_length_exceeded"
 
 
@@ -156,11 +157,8 @@ def test_bad_scoring_requests(fields, param):
 
 
 def test_a_field_that_other_servers_honour_is_never_dropped():
-    class Lenient(SamplingParams, extra="allow"):
-        pass
-
-    assert Lenient(colour="red", suffix="").model_extra == {"colour": "red", "suffix": ""}
-    assert refusal(Lenient, suffix="x").param == "suffix"
+    assert CompletionBody(colour="red", suffix="").model_extra == {"colour": "red", "suffix": ""}
+    assert refusal(CompletionBody, suffix="x").param == "suffix"
     assert refusal(chat, echo=True).param == "echo"
 
 

@@ -1,0 +1,96 @@
+"""Digests of exact results, kept for each arithmetic version and kind of processor.
+
+After raising ARITHMETIC_VERSION, record them with `python -m tests.golden.digests`. It never replaces one.
+"""
+
+import json
+import os
+import subprocess
+import sys
+from hashlib import blake2b
+from pathlib import Path
+
+import numpy as np
+import torch
+from safetensors.torch import load_file, save_file
+
+from logitd import LLM, SamplingParams
+from logitd.engine.backends.base import ARITHMETIC_VERSION
+from tests.support.models import SMOL, scratch_folder, tiny_model
+from tests.support.processors import AVX2, AVX512, can_run, pinned_to
+from tests.support.server import ROOT
+
+FILE = Path(__file__).with_name("digests.json")
+PROCESSORS = {"avx2": AVX2, "avx512": AVX512}
+V = 300
+SAMPLINGS = [
+    {"temperature": 0, "logprobs": 5, "prompt_logprobs": 20},
+    {"n": 3, "logprobs": 50, "return_entropy": True, "prompt_logprobs": 0},
+    {
+        "temperature": 0.7,
+        "top_p": 0.9,
+        "top_k": 40,
+        "min_p": 0.01,
+        "logprobs": 3,
+        "logprobs_mode": "processed_logprobs",
+    },
+    {"repetition_penalty": 1.3, "frequency_penalty": 0.4, "presence_penalty": 0.2, "logit_bias": {7: 3}, "logprobs": 1},
+    {
+        "allowed_token_ids": list(range(5, 90)),
+        "min_tokens": 4,
+        "logprob_token_ids": [5, 9],
+        "logprobs_mode": "raw_logits",
+    },
+]
+
+
+def stored():
+    return json.loads(FILE.read_text()).get(str(ARITHMETIC_VERSION), {}) if FILE.exists() else {}
+
+
+def computed(processor):
+    command = [sys.executable, "-c", "from tests.golden.digests import _print_digests; _print_digests()"]
+    run = subprocess.run(command, cwd=ROOT, env=os.environ | pinned_to(PROCESSORS[processor]), capture_output=True)
+    assert run.returncode == 0, run.stderr.decode()[-3000:]
+    return json.loads(run.stdout)
+
+
+def _made_model(model_type, **config):
+    """Its weights come from whole numbers, since random floats depend on the processor."""
+    source, folder = tiny_model(model_type, vocab_size=V, **config), scratch_folder("golden")
+    weights = {}
+    for seed, (name, tensor) in enumerate(sorted(load_file(source / "model.safetensors").items())):
+        values = (np.random.PCG64(seed).random_raw(tensor.numel()) % 4001).astype(np.float32) / 10000 - 0.2
+        weights[name] = torch.from_numpy(values).view(tensor.shape) + ("norm" in name)
+    save_file(weights, folder / "model.safetensors")
+    (folder / "config.json").symlink_to(source / "config.json")
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        (folder / name).symlink_to(tiny_model() / name)
+    return folder
+
+
+def _digest(model, dtype):
+    prompts = [[(7 * place * place + start) % V for place in range(length)] for start, length in enumerate((1, 9, 150))]
+    with LLM(model, device="cpu", dtype=dtype) as llm:
+        results = [llm.score(prompts[2], prompts, top_logprobs=4, temperature=2.0, return_entropy=True)]
+        for fields in SAMPLINGS:
+            results += llm.generate(prompts, SamplingParams(max_tokens=12, seed=5, **fields), use_tqdm=False)
+    # How much was cached is no part of a result.
+    plain = [result.to_dict() | {"num_cached_tokens": None} for result in results]
+    return blake2b(json.dumps(plain).encode(), digest_size=12).hexdigest()
+
+
+def _print_digests():
+    llama = _made_model("llama", attention_bias=True, mlp_bias=True)
+    qwen = _made_model("qwen3", head_dim=32, use_sliding_window=True, sliding_window=70, max_window_layers=1)
+    cases = {f"llama {dtype}": (llama, dtype) for dtype in ("bfloat16", "float16", "float32")}
+    cases |= {"qwen3 bfloat16": (qwen, "bfloat16"), "SmolLM2-135M": (SMOL, "auto")}
+    print(json.dumps({name: _digest(*case) for name, case in cases.items()}))
+
+
+if __name__ == "__main__":
+    known = stored()
+    for name, features in PROCESSORS.items():
+        if can_run(features):
+            known[name] = computed(name) | known.get(name, {})
+    FILE.write_text(json.dumps({ARITHMETIC_VERSION: known}, indent=2) + "\n")

@@ -1,0 +1,21 @@
+"""Has the CPU kernels compiled for a given x86-64 processor, whatever this one is."""
+
+from logitd.engine.backends.cpu.lowering import FEATURES, IS_X86
+
+SSE2 = ("x86-64", "sse2")
+AVX2 = ("haswell", "avx", "avx2", "f16c", "fma")
+AVX512 = ("cooperlake", *AVX2[1:], "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni", "avx512bf16")
+
+
+def can_run(processor):
+    return IS_X86 and FEATURES.issuperset(processor[1:])
+
+
+def pinned_to(processor):
+    """Variables for a new process."""
+    name, *features = processor
+    return {
+        "NUMBA_CPU_NAME": name,
+        "NUMBA_CPU_FEATURES": ",".join(f"+{feature}" for feature in features),
+        "ATEN_CPU_CAPABILITY": "default",
+    }
