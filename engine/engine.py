@@ -22,7 +22,7 @@ from logitd.engine.key_offsets import measure_key_offsets
 from logitd.engine.models.checkpoint import locate
 from logitd.engine.models.loading import stage_update
 from logitd.engine.plan import Plan
-from logitd.engine.scheduler import Scheduler
+from logitd.engine.scheduling.scheduler import Scheduler
 from logitd.engine.startup import BackendFactory, exercise, start, tuned_backend
 from logitd.engine.task import EngineStats, Task, Update
 from logitd.errors import EngineError

@@ -4,10 +4,10 @@ from collections import defaultdict
 
 import numpy as np
 
+from logitd.engine.cache.prefix_tree import Slots
+from logitd.engine.cache.score_cache import Keys, ScoreCache
 from logitd.engine.lanes import Lanes, places
 from logitd.engine.plan import Draws, HeadJob, Ints, Plan
-from logitd.engine.prefix_tree import Slots
-from logitd.engine.score_cache import Keys, ScoreCache
 from logitd.engine.sequence import Sequence
 from logitd.engine.shaping import Shape
 

@@ -3,9 +3,9 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from logitd.engine.cache.prefix_tree import PrefixTree, Slots
+from logitd.engine.cache.score_cache import ScoreCache
 from logitd.engine.plan import CONTROLS, Chunk, Ints
-from logitd.engine.prefix_tree import PrefixTree, Slots
-from logitd.engine.score_cache import ScoreCache
 from logitd.engine.sequence import Sequence
 
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from logitd.engine.prefix_tree import Slots
-from logitd.engine.score_cache import Keys
+from logitd.engine.cache.prefix_tree import Slots
+from logitd.engine.cache.score_cache import Keys
 from logitd.engine.scores import ScoreRows, ScoreSpec
 from logitd.engine.sequence import Sequence
 from logitd.engine.shaping import Shape

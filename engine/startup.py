@@ -15,7 +15,7 @@ from logitd.engine.models.weight_record import WeightRecord
 from logitd.engine.plan import CONTROLS, Chunk, Draws, HeadJob, Plan
 from logitd.engine.progress import Progress
 from logitd.engine.runner import Runner
-from logitd.engine.scheduler import Capacity
+from logitd.engine.scheduling.scheduler import Capacity
 from logitd.engine.scores import ScoreSpec
 from logitd.engine.shaping import Shaper
 from logitd.engine.task import Sampling, Task

@@ -13,9 +13,9 @@ if not all(Path(__file__).with_name(part).is_dir() for part in ("engine", "serve
     )
 
 if TYPE_CHECKING:
-    from logitd.engine.frontend.params import SamplingParams
+    from logitd.frontend.outputs import CompletionOutput, Logprob, Logprobs, RequestOutput, Score, ScoreOutput
+    from logitd.frontend.params import SamplingParams
     from logitd.llm import LLM
-    from logitd.outputs import CompletionOutput, Logprob, Logprobs, RequestOutput, Score, ScoreOutput
     from logitd.packed import unpack
 
 __all__ = [
@@ -35,13 +35,13 @@ __all__ = [
 ]
 
 # Loaded on first use, so that a client which only reads replies pays for neither pydantic nor torch.
-_MODULES = {"LLM": "llm", "SamplingParams": "engine.frontend.params", "unpack": "packed"}
+_MODULES = {"LLM": "llm", "SamplingParams": "frontend.params", "unpack": "packed"}
 
 
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'logitd' has no attribute {name!r}")
-    return getattr(import_module("logitd." + _MODULES.get(name, "outputs")), name)
+    return getattr(import_module("logitd." + _MODULES.get(name, "frontend.outputs")), name)
 
 
 def __dir__() -> list[str]:

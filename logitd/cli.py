@@ -10,8 +10,8 @@ from pydantic.fields import FieldInfo
 
 from logitd.batch.settings import ScoreSettings
 from logitd.engine.config import EngineConfig
-from logitd.engine.frontend.limits import Limits
 from logitd.errors import LogitdError, StartupError
+from logitd.frontend.limits import Limits
 from logitd.server.settings import ServerSettings
 from logitd.settings import Settings, read_settings
 

@@ -11,17 +11,17 @@ from tqdm.auto import tqdm
 
 from logitd.engine.config import EngineConfig
 from logitd.engine.engine import Engine
-from logitd.engine.frontend.driver import Driver
-from logitd.engine.frontend.frontend import Frontend
-from logitd.engine.frontend.generation import Generation, Output
-from logitd.engine.frontend.inputs import split_prompts
-from logitd.engine.frontend.job import Job
-from logitd.engine.frontend.limits import Limits
-from logitd.engine.frontend.params import ChatOptions, CommonOptions, SamplingParams
-from logitd.engine.frontend.scoring import Continuation, ScoreRequest, Scoring
 from logitd.engine.scores import ScoreRows
 from logitd.errors import EngineError, InvalidRequestError
-from logitd.outputs import CompletionOutput, Logprobs, RequestOutput, Score, ScoreOutput
+from logitd.frontend.driver import Driver
+from logitd.frontend.frontend import Frontend
+from logitd.frontend.generation import Generation, Output
+from logitd.frontend.inputs import split_prompts
+from logitd.frontend.job import Job
+from logitd.frontend.limits import Limits
+from logitd.frontend.outputs import CompletionOutput, Logprobs, RequestOutput, Score, ScoreOutput
+from logitd.frontend.params import ChatOptions, CommonOptions, SamplingParams
+from logitd.frontend.scoring import Continuation, ScoreRequest, Scoring
 from logitd.settings import split_settings
 
 J = TypeVar("J", bound=Job)

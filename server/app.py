@@ -4,7 +4,7 @@ from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
-from logitd.engine.frontend.frontend import Frontend
+from logitd.frontend.frontend import Frontend
 from logitd.server import schemas
 from logitd.server.access import Gate
 from logitd.server.failures import HttpError

@@ -8,11 +8,11 @@ from typing import Any, Literal, NoReturn, Self, TypeVar, cast
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from logitd.engine.frontend.fields import Messages, Prompts, RequestModel, Text, TokenIds, defaults_of
-from logitd.engine.frontend.params import ChatOptions, ChatParams, SamplingParams
-from logitd.engine.frontend.scoring import ScoreRequest
-from logitd.engine.frontend.unsupported import UNSUPPORTED
 from logitd.errors import InvalidRequestError
+from logitd.frontend.fields import Messages, Prompts, RequestModel, Text, TokenIds, defaults_of
+from logitd.frontend.params import ChatOptions, ChatParams, SamplingParams
+from logitd.frontend.scoring import ScoreRequest
+from logitd.frontend.unsupported import UNSUPPORTED
 
 logger = logging.getLogger(__name__)
 

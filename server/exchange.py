@@ -11,8 +11,8 @@ from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from logitd.encoding.document import Document
 from logitd.errors import EngineError
-from logitd.server.encoding.document import Document
 from logitd.server.failures import ClientGoneError, HttpError, as_http_error
 from logitd.server.replies import GenerationReply, Reply
 from logitd.server.service import Service

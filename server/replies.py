@@ -4,14 +4,14 @@ import time
 from abc import ABC, abstractmethod
 from typing import ClassVar
 
-from logitd.engine.frontend.generation import Generation, Output
-from logitd.engine.frontend.job import Job
-from logitd.engine.frontend.params import GenerationParams
-from logitd.engine.frontend.scoring import Scoring
+from logitd.encoding.logprobs import Json, LogprobWriter
+from logitd.encoding.rows import TokenTable
+from logitd.encoding.scoring import score_reply, usage
+from logitd.frontend.generation import Generation, Output
+from logitd.frontend.job import Job
+from logitd.frontend.params import GenerationParams
+from logitd.frontend.scoring import Scoring
 from logitd.server.bodies import Body, StreamableBody
-from logitd.server.encoding.logprobs import Json, LogprobWriter
-from logitd.server.encoding.rows import TokenTable
-from logitd.server.encoding.scoring import score_reply, usage
 
 
 class Reply(ABC):

@@ -17,8 +17,8 @@ from typing import TYPE_CHECKING, cast
 import uvicorn
 
 from logitd.engine.config import EngineConfig
-from logitd.engine.frontend.limits import Limits
 from logitd.errors import StartupError
+from logitd.frontend.limits import Limits
 from logitd.server.connection import Connection
 from logitd.server.failures import HttpError
 from logitd.server.settings import ServerSettings
@@ -38,7 +38,7 @@ def serve(settings: ServerSettings, config: EngineConfig, limits: Limits) -> int
     with _bind(settings) as listener:
         # These take seconds to import, and a mistake in the address should be reported first.
         from logitd.engine.engine import Engine
-        from logitd.engine.frontend.frontend import Frontend
+        from logitd.frontend.frontend import Frontend
         from logitd.server.app import create_app
 
         engine = Engine(config)

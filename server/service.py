@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
-from logitd.engine.frontend.frontend import Frontend
-from logitd.engine.frontend.job import Job, absorb
+from logitd.encoding.rows import TokenTable
 from logitd.engine.task import Update
 from logitd.errors import InvalidRequestError, OverloadedError
+from logitd.frontend.frontend import Frontend
+from logitd.frontend.job import Job, absorb
 from logitd.server.bodies import ANY_MODEL, AnyBody, parse_body
-from logitd.server.encoding.rows import TokenTable
 from logitd.server.failures import HttpError
 from logitd.server.logs import Logs
 from logitd.server.metrics import Metrics

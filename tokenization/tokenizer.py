@@ -6,11 +6,11 @@ from hashlib import blake2b
 from pathlib import Path
 
 from logitd.errors import InvalidRequestError
+from logitd.tokenization.chat.literal import LiteralSpecials
+from logitd.tokenization.chat.template import ChatTemplates
 from logitd.tokenization.encoder import Encoder
 from logitd.tokenization.lengths import Length
-from logitd.tokenization.literal import LiteralSpecials
 from logitd.tokenization.loading import load_tokenizer
-from logitd.tokenization.template import ChatTemplates
 from logitd.tokenization.vocabulary import drops_first_space, read_token_bytes, token_string
 
 _LONGEST_BAD_WORD = 256

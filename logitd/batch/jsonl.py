@@ -7,11 +7,11 @@ from typing import Any, BinaryIO
 
 from logitd.batch.records import Mark
 from logitd.batch.resume import damaged
-from logitd.engine.frontend.scoring import Scoring
+from logitd.encoding.document import Document
+from logitd.encoding.rows import TokenTable
+from logitd.encoding.scoring import score_reply
 from logitd.errors import LogitdError, StartupError
-from logitd.server.encoding.document import Document
-from logitd.server.encoding.rows import TokenTable
-from logitd.server.encoding.scoring import score_reply
+from logitd.frontend.scoring import Scoring
 from logitd.tokenization.tokenizer import Tokenizer
 
 _START = b'{"line":,"digest":"'  # With the number taken out.

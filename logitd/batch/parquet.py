@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 
 from logitd.batch.records import Mark
 from logitd.batch.resume import damaged
-from logitd.engine.frontend.scoring import Scoring
 from logitd.errors import LogitdError, StartupError
+from logitd.frontend.scoring import Scoring
 from logitd.tokenization.tokenizer import Tokenizer
 
 Row = dict[str, Any]

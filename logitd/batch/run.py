@@ -16,8 +16,8 @@ from logitd.batch.records import Line, Record
 from logitd.batch.resume import START_AGAIN, Tally, check_output
 from logitd.batch.settings import ScoreSettings
 from logitd.engine.config import EngineConfig
-from logitd.engine.frontend.limits import Limits
 from logitd.errors import LogitdError, StartupError
+from logitd.frontend.limits import Limits
 
 # The settings that change a result. The others may differ between a run and its resumption.
 _DECISIVE = {"model", "revision", "load_format", "dtype", "chat_template", "trust_special_tokens"}

@@ -9,11 +9,11 @@ from logitd.batch.lines import parse
 from logitd.batch.records import Line, Record
 from logitd.engine.config import EngineConfig
 from logitd.engine.engine import Engine
-from logitd.engine.frontend.driver import Driver
-from logitd.engine.frontend.frontend import Frontend
-from logitd.engine.frontend.limits import Limits
-from logitd.engine.frontend.scoring import Scoring
 from logitd.errors import EngineError, InvalidRequestError, LogitdError
+from logitd.frontend.driver import Driver
+from logitd.frontend.frontend import Frontend
+from logitd.frontend.limits import Limits
+from logitd.frontend.scoring import Scoring
 from logitd.server.bodies import ANY_MODEL, ScoreBody, log_unknown_fields
 
 # The window is full at any of these. Each is several steps' worth for the largest card.

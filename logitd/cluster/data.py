@@ -11,8 +11,8 @@ import ray
 from logitd.batch.records import Line, Record
 from logitd.cluster.placement import worker_resources
 from logitd.engine.config import EngineConfig
-from logitd.engine.frontend.limits import Limits
 from logitd.errors import EngineError
+from logitd.frontend.limits import Limits
 
 _BLOCK_LINES, _BLOCK_BYTES = 512, 4 << 20  # A block is what a lost worker's successor scores again.
 _RECORDS_PER_YIELD = 16

@@ -16,8 +16,8 @@ from starlette.types import Message, Scope
 
 from logitd.cluster.placement import worker_resources
 from logitd.engine.config import EngineConfig
-from logitd.engine.frontend.limits import Limits
 from logitd.errors import StartupError
+from logitd.frontend.limits import Limits
 from logitd.server.failures import HttpError
 from logitd.server.settings import MIB, ServerSettings
 from logitd.settings import split_settings
@@ -68,7 +68,7 @@ class Replica:
     def __init__(self, config: EngineConfig, limits: Limits, settings: ServerSettings) -> None:
         # Only replicas need torch.
         from logitd.engine.engine import Engine
-        from logitd.engine.frontend.frontend import Frontend
+        from logitd.frontend.frontend import Frontend
         from logitd.server.app import create_app
 
         self._app = create_app(Frontend(Engine(config), config, limits), settings)

@@ -1,7 +1,7 @@
 """The routes that run the model."""
 
-from logitd.engine.frontend.inputs import as_list
 from logitd.errors import InvalidRequestError
+from logitd.frontend.inputs import as_list
 from logitd.server import schemas
 from logitd.server.bodies import ChatBody, CompletionBody, GenerateBody, ScoreBody
 from logitd.server.replies import ChatReply, CompletionReply, GenerateReply, Reply, ScoreReply

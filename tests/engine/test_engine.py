@@ -156,5 +156,5 @@ def test_a_start_up_mistake_says_what_to_do(settings, advice):
 
 
 def test_the_scheduler_imports_no_torch():
-    code = "import sys, logitd.engine.scheduler; sys.exit('torch' in sys.modules)"
+    code = "import sys, logitd.engine.scheduling.scheduler; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

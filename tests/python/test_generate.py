@@ -9,7 +9,7 @@ import pytest
 from safetensors.torch import load_file
 
 from logitd import LLM, EngineError, InvalidRequestError, Logprob, SamplingParams, StartupError
-from logitd.engine.frontend.driver import Driver
+from logitd.frontend.driver import Driver
 from tests.support.llm import tiny_llm, wait_until_idle
 from tests.support.models import reference_logprobs, tiny_model
 

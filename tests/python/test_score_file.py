@@ -17,7 +17,7 @@ from logitd.batch import scorer
 from logitd.batch.run import score_file
 from logitd.batch.settings import ScoreSettings
 from logitd.engine.config import EngineConfig
-from logitd.engine.frontend.limits import Limits
+from logitd.frontend.limits import Limits
 from tests.support.llm import tiny_llm
 from tests.support.models import SMOL, tiny_model
 from tests.support.server import wait_until

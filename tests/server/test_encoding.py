@@ -11,11 +11,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from logitd.encoding import rows as rows_module
+from logitd.encoding.document import Document
+from logitd.encoding.logprobs import LogprobWriter
+from logitd.encoding.rows import PIECE_BYTES, Layout, RowList, TokenTable
 from logitd.engine.scores import ScoreSpec, blank
-from logitd.server.encoding import rows as rows_module
-from logitd.server.encoding.document import Document
-from logitd.server.encoding.logprobs import LogprobWriter
-from logitd.server.encoding.rows import PIECE_BYTES, Layout, RowList, TokenTable
 from tests.support.server import ROOT, strict_json
 
 seeded = settings(derandomize=True, max_examples=150, deadline=None, database=None)
@@ -152,5 +152,5 @@ def test_an_id_outside_the_table_raises_and_reads_no_stray_memory(token):
 
 
 def test_the_writer_and_the_command_line_load_no_web_framework_and_no_torch():
-    code = "import sys, logitd.cli, logitd.server.encoding.document; print({'starlette', 'torch'} & {*sys.modules})"
+    code = "import sys, logitd.cli, logitd.encoding.document; print({'starlette', 'torch'} & {*sys.modules})"
     assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True) == "set()\n"

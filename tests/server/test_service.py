@@ -8,7 +8,7 @@ import uuid
 
 import pytest
 
-from logitd.engine.frontend.params import SamplingParams
+from logitd.frontend.params import SamplingParams
 from logitd.server import schemas
 from logitd.server.bodies import CompletionBody
 from logitd.server.logs import Logs

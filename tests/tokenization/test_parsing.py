@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from logitd.tokenization.markup import HERMES, LLAMA, MISTRAL_ARGS, MISTRAL_LIST, Thinking, find_thinking
-from logitd.tokenization.parsing import ReplyParser
+from logitd.tokenization.chat.markup import HERMES, LLAMA, MISTRAL_ARGS, MISTRAL_LIST, Thinking, find_thinking
+from logitd.tokenization.chat.parsing import ReplyParser
 
 THINK = Thinking("<think>", "</think>")
 ARGUMENTS = r'{"a": {"b": "}\"\\"}, "c": "</tool_call>"}'

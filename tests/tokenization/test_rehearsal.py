@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from logitd.errors import InvalidRequestError
-from logitd.tokenization.formats import OutputFormat
-from logitd.tokenization.grammar import GrammarWriter
-from logitd.tokenization.reply import ReplyPlanner
+from logitd.tokenization.chat.formats import OutputFormat
+from logitd.tokenization.chat.grammar import GrammarWriter
+from logitd.tokenization.chat.reply import RuleMaker
 from tests.support.tokenizers import smol_tokenizer
 
 WORDS = r"(\w+\s?){1,200}"
@@ -17,7 +17,7 @@ TANGLE = r"(.{1,40}\s?){1,300}"
 
 @cache
 def planner():
-    return ReplyPlanner(smol_tokenizer())
+    return RuleMaker(smol_tokenizer())
 
 
 def plan_for(**output):

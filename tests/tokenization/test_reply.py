@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 
 from logitd.errors import InvalidRequestError
-from logitd.tokenization.formats import OutputFormat
-from logitd.tokenization.reply import ReplyPlanner
+from logitd.tokenization.chat.formats import OutputFormat
+from logitd.tokenization.chat.reply import RuleMaker
+from logitd.tokenization.chat.tools import Tools
 from logitd.tokenization.text import TextStream
-from logitd.tokenization.tools import Tools
 from tests.support.tokenizers import CLOCK, PIECES_VOCAB_SIZE, TEMPLATES, WEATHER, pieces_tokenizer
 
 END = 2
@@ -21,7 +21,7 @@ STRICT_WEATHER = {"type": "function", "function": WEATHER["function"] | {"strict
 
 @cache
 def planner(template):
-    return ReplyPlanner(pieces_tokenizer(template))
+    return RuleMaker(pieces_tokenizer(template))
 
 
 def plan_for(template="plain", tools=None, choice=None, parallel=None, think=None, **output):

@@ -3,7 +3,7 @@
 import pytest
 
 from logitd.errors import InvalidRequestError
-from logitd.tokenization.reply import ReplyPlanner
+from logitd.tokenization.chat.reply import RuleMaker
 from logitd.tokenization.tokenizer import Tokenizer
 from tests.support.tokenizers import PIECES_VOCAB_SIZE, TEMPLATES, WEATHER, chat_ids, pieces_folder
 
@@ -31,7 +31,7 @@ def conversation(*turns):
 
 
 def parsed(tokenizer, turn, reply):
-    parser = ReplyPlanner(tokenizer).chat(turn, None, None, {2}).parser()
+    parser = RuleMaker(tokenizer).chat(turn, None, None, {2}).parser()
     return parser.feed(reply, final=True)[:2] if parser else (reply, "")
 
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from transformers import PreTrainedTokenizerFast
 
 from logitd.errors import InvalidRequestError, StartupError
-from logitd.tokenization import markup
+from logitd.tokenization.chat import markup
 from logitd.tokenization.lengths import Length
 from logitd.tokenization.tokenizer import Tokenizer
 from tests.support.models import locate_smol

@@ -1,0 +1,42 @@
+"""The reply of /v1/logprobs, which is also a line of `logitd score`."""
+
+import math
+
+from logitd.encoding.kernel import FLOOR
+from logitd.encoding.logprobs import Json, LogprobWriter
+from logitd.encoding.rows import TokenTable
+from logitd.frontend.job import Job
+from logitd.frontend.scoring import Continuation, Scoring
+
+
+def usage(job: Job, completion_tokens: int = 0) -> Json:
+    prompt_tokens = job.prompt_tokens
+    return {
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": completion_tokens,
+        "total_tokens": prompt_tokens + completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": job.cached_tokens},
+    }
+
+
+def score_reply(scoring: Scoring, table: TokenTable) -> Json:
+    """Return a finished job's reply, ready for `Document`."""
+    request = scoring.request
+    writer = LogprobWriter(table, packed=request.packed, entropy=request.return_entropy)
+
+    def result(continuation: Continuation) -> Json:
+        fields = {
+            # A long text may truly sum to less than the floor, so only -inf is raised to it.
+            "logprob": FLOOR if continuation.logprob == -math.inf else continuation.logprob,
+            "probability": continuation.probability,
+            "is_greedy": continuation.is_greedy,
+            **writer.arrays(continuation.rows),
+        }
+        if request.include_logprobs_decode_token:
+            fields["tokens"] = writer.tokens(continuation.rows)
+        return fields
+
+    items = [
+        {"context_tokens": item.context_tokens, "results": [*map(result, item.results)]} for item in scoring.read()
+    ]
+    return {**(items[0] if request.items is None else {"items": items}), "usage": usage(scoring)}

@@ -1,0 +1,187 @@
+"""Requests become jobs. Every mistake of the caller's is found here, before any task is submitted."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from logitd.engine.config import EngineConfig
+from logitd.engine.scores import ScoreSpec
+from logitd.engine.task import Sampling
+from logitd.errors import InvalidRequestError, StartupError
+from logitd.frontend.generation import Generation
+from logitd.frontend.inputs import Inputs, as_list, split_prompts
+from logitd.frontend.job import Prompt
+from logitd.frontend.limits import Limits
+from logitd.frontend.model_defaults import end_token_ids, sampling_defaults
+from logitd.frontend.params import ChatOptions, GenerationParams
+from logitd.frontend.reporting import Reporting
+from logitd.frontend.scoring import ScoreRequest, Scoring
+from logitd.tokenization.chat.formats import OutputFormat
+from logitd.tokenization.chat.reply import ReplyRules, RuleMaker
+from logitd.tokenization.chat.tools import Tools
+from logitd.tokenization.text import StopMatcher
+from logitd.tokenization.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from logitd.engine.engine import Engine
+
+_FORMAT_FIELDS = (
+    "response_format",
+    "structured_outputs",
+    *(f"guided_{k}" for k in ("json", "regex", "choice", "grammar")),
+)
+
+
+class Frontend:
+    """Its methods block while they tokenise or compile a grammar, and may run on any thread."""
+
+    def __init__(self, engine: "Engine", config: EngineConfig, limits: Limits | None = None) -> None:
+        if config.max_logprobs > engine.vocab_size:
+            raise StartupError(f"--max-logprobs is above the vocabulary's {engine.vocab_size} ids; lower it, or use -1")
+        self.engine = engine
+        self.config = config
+        self.limits = limits or Limits()
+        self.tokenizer = Tokenizer(
+            engine.folder,
+            engine.vocab_size,
+            chat_template=_template_text(config.chat_template),
+            trust_special_tokens=config.trust_special_tokens,
+            allow_missing=config.load_format == "dummy",
+        )
+        self.inputs = Inputs(self.tokenizer, engine.max_model_len)
+        self._planner = RuleMaker(self.tokenizer)
+        self._end_ids = {*end_token_ids(engine.folder), self.tokenizer.eos_token_id}
+        self._defaults = sampling_defaults(engine.folder) if config.generation_config == "auto" else {}
+
+    def complete(
+        self, prompt: Any, params: GenerationParams, *, field: str = "prompt", default_max_tokens: int | None = 16
+    ) -> Generation:
+        """Continue one prompt or several. A `field` that ends in `token_ids` takes no text."""
+        prompts = split_prompts(prompt, field)
+        self._check_fan_out(len(prompts), params, field)
+        if field.endswith("token_ids") and any(isinstance(prompt, str) for prompt in prompts):
+            raise InvalidRequestError(f"{field} must hold token ids, not text", field)
+        length = self.inputs.length(field, params, self._defaults.get("max_tokens", default_max_tokens) or 0)
+        batch = self.inputs.prompts(prompts, length, start=params.add_special_tokens is not False, echo=params.echo)
+        plan = self._planner.completion(_output_format(params), self._stop_ids(params))
+        return self._generation(batch, params, plan, default_max_tokens)
+
+    def chat(
+        self,
+        messages: Any,
+        params: GenerationParams,
+        options: ChatOptions | None = None,
+        *,
+        prompt_token_ids: Any = None,
+    ) -> Generation:
+        """Answer one conversation. `ChatParams` are their own options."""
+        options = options or (params if isinstance(params, ChatOptions) else ChatOptions())
+        if params.echo:
+            raise InvalidRequestError("echo is not supported on chat; use prompt_logprobs", "echo")
+        self._check_fan_out(1, params, "messages")
+        tools = Tools.from_request(options.tools, options.tool_choice, options.parallel_tool_calls)
+        field = "messages" if prompt_token_ids is None else "prompt_token_ids"
+        length = self.inputs.length(field, params, self._defaults.get("max_tokens", 0))
+        if prompt_token_ids is None:
+            rendered = self.inputs.render(messages, options)
+            prompt, turn = self.inputs.chat(rendered, length, start=bool(params.add_special_tokens)), rendered.turn
+        else:
+            [prompt] = self.inputs.prompts([as_list(prompt_token_ids, field, "a list of token ids")], length)
+            turn = self.tokenizer.chat.turn_in(prompt.text)
+        stop_ids = self._stop_ids(params, self.tokenizer.end_of_turn_id)
+        plan = self._planner.chat(turn, _output_format(params), tools, stop_ids)
+        return self._generation([prompt], params, plan, None)
+
+    def score(self, request: ScoreRequest) -> Scoring:
+        return Scoring(self, request)
+
+    def _check_fan_out(self, prompts: int, params: GenerationParams, field: str) -> None:
+        self.limits.check("max_n", params.n, "n", "samples")
+        self.limits.check("max_prompts", prompts, field, "prompts")
+        self.limits.check("max_choices", prompts * params.n, "n", "choices over all prompts")
+
+    def _stop_ids(self, params: GenerationParams, end_of_turn: int | None = None) -> frozenset[int]:
+        ends = () if params.ignore_eos else (*self._end_ids, end_of_turn)
+        known = [i for i in ends if i is not None and 0 <= i < self.engine.vocab_size]
+        return frozenset(known + self.inputs.id_set(params.stop_token_ids, "stop_token_ids"))
+
+    def _generation(
+        self, batch: list[Prompt], params: GenerationParams, plan: ReplyRules, default_max_tokens: int | None
+    ) -> Generation:
+        defaults = {name: value for name, value in self._defaults.items() if name not in params.model_fields_set}
+        default_max_tokens = defaults.pop("max_tokens", default_max_tokens)
+        params = params.model_copy(update=defaults) if defaults else params
+        selected = self.inputs.id_set(params.logprob_token_ids, "logprob_token_ids")
+        reporting = Reporting(params, selected, self.config, self.engine.vocab_size)
+        sampling = self._sampling(params, plan.stop_ids)
+        if params.min_tokens and plan.constraint():
+            raise InvalidRequestError("min_tokens cannot be used with a grammar, which decides the end", "min_tokens")
+
+        room = self.engine.max_model_len + 1  # The last token is sampled but never run.
+        if (wanted := params.token_budget()) is None:
+            wanted = max(default_max_tokens or room, params.min_tokens)
+        lengths = [len(prompt.token_ids) for prompt in batch]
+        job = Generation(self.engine, self.tokenizer, params, reporting, plan)
+        budgets, job.entries = reporting.fit(lengths, [min(wanted, room - size) for size in lengths], self.limits)
+
+        def scored(ids: list[int], spec: ScoreSpec | None) -> dict[str, Any]:
+            chosen = reporting.selected_ids if spec and spec.selected else None
+            table = None if chosen is None else np.broadcast_to(chosen, (len(ids), len(chosen)))
+            return {"cache_salt": params.cache_salt, "prompt_scores": spec, "prompt_selected_ids": table}
+
+        for prompt, budget in zip(batch, budgets, strict=True):
+            ids = prompt.token_ids
+            for sample in range(params.n):
+                task = job.add_task(
+                    prompt,
+                    max_tokens=budget,
+                    sampling=sampling,
+                    seed=None if params.seed is None or params.seed == -1 else params.seed % 2**63,
+                    sample_index=sample,
+                    stop_ids=plan.stop_ids,
+                    stop_text=StopMatcher(job.text_table, params.stop) if params.stop else None,
+                    constraint=plan.constraint(),
+                    scores=reporting.generated,
+                    selected_ids=reporting.selected_ids,
+                    **scored(ids, None if sample else reporting.prompt or reporting.echo),
+                )
+                job.add_choice(task)
+            if reporting.echo and reporting.prompt not in (None, reporting.echo):
+                job.add_echo(job.add_task(prompt, **scored(ids, reporting.echo)))
+        return job
+
+    def _sampling(self, params: GenerationParams, stop_ids: frozenset[int]) -> Sampling:
+        bad_words = self.tokenizer.bad_word_ids(params.bad_words) if params.bad_words else ()
+        allowed = None
+        if params.allowed_token_ids is not None:
+            allowed = tuple(dict.fromkeys(self.inputs.id_set(params.allowed_token_ids, "allowed_token_ids")))
+            banned = {word[0] for word in bad_words if len(word) == 1} | (stop_ids if params.min_tokens else set())
+            if banned.issuperset(allowed):
+                raise InvalidRequestError("allowed_token_ids leaves no token that can be drawn", "allowed_token_ids")
+        return Sampling(
+            temperature=0.0 if params.greedy else params.temperature,
+            top_k=params.top_k if 0 < params.top_k < self.engine.vocab_size else 0,
+            top_p=params.nucleus,
+            min_p=params.min_p,
+            repetition_penalty=params.repetition_penalty,
+            frequency_penalty=params.frequency_penalty,
+            presence_penalty=params.presence_penalty,
+            logit_bias=self.inputs.bias(params.logit_bias),
+            allowed_token_ids=allowed,
+            bad_words=bad_words,
+            min_tokens=min(params.min_tokens, self.engine.max_model_len),
+        )
+
+
+def _output_format(params: GenerationParams) -> OutputFormat | None:
+    return OutputFormat.from_request(**{name: getattr(params, name) for name in _FORMAT_FIELDS})
+
+
+def _template_text(setting: str | None) -> str | None:
+    if setting is None or "{" in setting:
+        return setting
+    try:
+        return Path(setting).read_text("utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise StartupError(f"--chat-template must be a Jinja template or a UTF-8 file with one: {error}") from None

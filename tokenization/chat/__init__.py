@@ -1,0 +1,1 @@
+"""Conversations: templates, messages, tools, grammars and the parsing of replies."""

@@ -1,0 +1,88 @@
+"""Compiles grammars with llguidance, and gives the engine a token mask for each step."""
+
+import functools
+from collections.abc import Collection
+
+import numpy as np
+from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
+from numpy.typing import NDArray
+
+from logitd.errors import InvalidRequestError
+from logitd.tokenization.chat.grammar import CACHED_GRAMMARS, Grammar, check_length, unenforceable
+from logitd.tokenization.chat.matcher import failure, start_matcher
+from logitd.tokenization.chat.rehearsal import rehearse
+from logitd.tokenization.tokenizer import Tokenizer
+
+_MOST_REHEARSALS = 32
+
+
+class GrammarCompiler:
+    """Safe to share between threads. Compiling releases the GIL, and recent grammars are kept."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        # Built at start-up, because this part holds the GIL.
+        self._tokenizer = LLTokenizer(TokenizerWrapper(_Vocabulary(tokenizer)))
+        self._token_lengths = np.array([len(token) for token in tokenizer.token_bytes])
+        self.compile = functools.lru_cache(CACHED_GRAMMARS)(self._compile)
+
+    def _compile(self, grammar: Grammar, param: str) -> LLMatcher:
+        """Return a matcher at its start, to be copied and never advanced."""
+        check_length(grammar.text, param)
+        matcher = start_matcher(self._tokenizer, grammar.text)
+        matcher.compute_bitmask()  # Finds a grammar that nothing can satisfy.
+        if matcher.is_error():
+            raise unenforceable(failure(matcher), param)
+        for piece in grammar.doubtful[:_MOST_REHEARSALS]:
+            # With fuel to spare, for the reply that takes a harder path than the rehearsal did.
+            start = start_matcher(self._tokenizer, piece, fuel_share=0.5)
+            if not start.is_error() and (failed := rehearse(start, self._token_lengths)):
+                raise unenforceable(failure(failed), param)
+        return matcher
+
+
+class GrammarConstraint:
+    """One sequence's `Task.constraint`. Once the grammar is complete it allows `stop_ids`."""
+
+    def __init__(self, start: LLMatcher, vocab_size: int, stop_ids: Collection[int], param: str) -> None:
+        self._matcher = start.deep_copy()
+        self._vocab_size = vocab_size
+        self._stop_ids = stop_ids
+        self._param = param
+
+    def allowed(self) -> NDArray[np.int32]:
+        bits, end = bytearray(self._matcher.compute_bitmask()), self._vocab_size
+        self._check()
+        if bits[end // 8] >> end % 8 & 1:
+            bits[end // 8] ^= 1 << end % 8
+            for token_id in self._stop_ids:
+                bits[token_id // 8] |= 1 << token_id % 8
+        return np.frombuffer(bits, np.int32, -(-end // 32))
+
+    def advance(self, token_id: int) -> None:
+        if token_id not in self._stop_ids:
+            self._matcher.consume_token(token_id)
+            self._check()
+
+    def _check(self) -> None:
+        if self._matcher.is_error():
+            raise InvalidRequestError(
+                f"{self._param} cannot be followed any further: it is too complex, or other options forbid every "
+                "token that it allows.",
+                self._param,
+            )
+
+
+class _Vocabulary:
+    """The tokenizer as llguidance reads it, with one more id that stands for whichever ids end a request."""
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self.tokens = [*tokenizer.token_bytes, b"<end>"]
+        self.eos_token_id = tokenizer.vocab_size
+        self.special_token_ids = [*tokenizer.special_ids, self.eos_token_id]
+        self._backend = tokenizer.backend
+
+    def __call__(self, text: str) -> list[int]:
+        ids: list[int] = self._backend.encode(text, add_special_tokens=False).ids
+        return ids

@@ -1,0 +1,102 @@
+"""A conversation becomes the text of a prompt."""
+
+import inspect
+import secrets
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from logitd.errors import InvalidRequestError
+from logitd.tokenization.chat.literal import LiteralSpecials
+from logitd.tokenization.chat.messages import template_messages
+from logitd.tokenization.chat.probing import Message, Template
+from logitd.tokenization.chat.tool_prompt import shorten_call_ids, spell_out_tools
+from logitd.tokenization.encoder import Encoder
+
+Tools = Sequence[Mapping[str, Any]] | None
+
+
+class ChatPrompt(NamedTuple):
+    text: str
+    encoder: Encoder  # The one that keeps special tokens typed by the caller as text.
+    turn: str  # What the template and any prefill have written of the reply. Empty unless the model reasons.
+
+
+class ChatTemplates:
+    """A model's templates: a few keep a second one for requests with tools. `override` takes the place of both."""
+
+    def __init__(self, source: Any, override: str | None, raw: Encoder, literal: LiteralSpecials | None) -> None:
+        if override is not None:
+            source.chat_template = override
+        texts = source.chat_template if isinstance(source.chat_template, dict) else {"default": source.chat_template}
+        self.plain = None if texts.get("default") is None else Template(source, texts["default"])
+        self.with_tools = Template(source, texts["tool_use"]) if texts.get("tool_use") else self.plain
+        if self.plain and override is not None:
+            self.plain.check_syntax()
+        self._raw, self._literal = raw, literal
+        self._reserved = {
+            *inspect.signature(source.apply_chat_template).parameters,
+            "self",
+            "conversations",
+            "messages",
+        }
+
+    def choose(self, tools: Tools) -> Template | None:
+        return self.with_tools if tools else self.plain
+
+    def render(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        tools: Tools = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        variables: Mapping[str, Any] | None = None,
+    ) -> ChatPrompt:
+        if add_generation_prompt and continue_final_message:
+            raise InvalidRequestError(
+                "continue_final_message needs add_generation_prompt to be false.", "continue_final_message"
+            )
+        if reserved := sorted(self._reserved.intersection(variables or ()) - {"documents"}):
+            raise InvalidRequestError(f"chat_template_kwargs cannot set {reserved[0]}.", "chat_template_kwargs")
+        if (template := self.choose(tools)) is None:
+            raise InvalidRequestError(
+                "This model has no chat template. Send a plain prompt, or start with --chat-template.", "messages"
+            )
+        try:
+            typed = [*self._with_tools(template_messages(messages, template), tools), dict(variables or {})]
+            hidden = self._literal.hide(typed) if self._literal else typed
+        except RecursionError:
+            raise InvalidRequestError("messages or tools are nested too deeply.", "messages") from None
+        encoder = self._literal.encoder if self._literal and hidden != typed else self._raw
+        conversation, tools, options = hidden
+        options |= {"add_generation_prompt": add_generation_prompt, "continue_final_message": continue_final_message}
+        text = template.render(conversation, tools, **options)
+        return ChatPrompt(
+            text, encoder, _turn(template, conversation, tools, options) if template.thinking_tags else ""
+        )
+
+    def turn_in(self, prompt: str) -> str:
+        """`ChatPrompt.turn`, for a prompt that the caller has rendered."""
+        opening = self.plain.opening if self.plain else ""
+        return prompt.rpartition(opening)[2] if opening and opening in prompt else ""
+
+    def _with_tools(self, messages: list[Message], tools: Tools) -> tuple[list[Message], Tools]:
+        if tools or any("tool_calls" in message or message["role"] == "tool" for message in messages):
+            call_format = self.with_tools.call_format if self.with_tools else None
+            if call_format is None:
+                return spell_out_tools(messages, tools), None
+            if call_format.short_ids:
+                shorten_call_ids(messages)
+        return messages, [dict(tool) for tool in tools or ()]
+
+
+def _turn(template: Template, messages: list[Message], tools: Tools, options: dict[str, Any]) -> str:
+    """Mark the end of the last finished message, so that nothing which the caller wrote before it is mistaken."""
+    last = len(messages) - (2 if options["continue_final_message"] else 1)
+    mark = str(secrets.randbits(96))
+    marked = [
+        message | {"content": message["content"] + mark} if index == last else message
+        for index, message in enumerate(messages)
+    ]
+    _, found, after = template.render(marked, tools, **options).rpartition(mark)
+    return after if found or last < 0 else ""
