@@ -5,18 +5,22 @@ ARGS ?=
 # The torch release that a new environment gets. Any from 2.11 works.
 TORCH ?= torch==2.13.0
 
-.PHONY: serve test lint
+.PHONY: serve test test-slow lint
 
 serve: $(VENV)/.serve
 	$(VENV)/bin/logitd serve $(ARGS)
 
 test: $(VENV)/.test
-	$(VENV)/bin/python -m pytest $(ARGS)
+	$(VENV)/bin/python -m pytest -m "not slow" $(ARGS)
+
+test-slow: $(VENV)/.test
+	$(VENV)/bin/python -m pytest -m slow $(ARGS)
 
 lint: $(VENV)/.test
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports --no-cache
 
 $(VENV)/.serve: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -74,8 +74,8 @@ def median_step_seconds(workload):
     """A whole step on the CPU with every request running, the toy model's arithmetic included."""
     from logitd.engine.config import EngineConfig
     from logitd.engine.engine import Engine
+    from logitd.engine.request import PromptIds, Request, SequenceInput
     from logitd.engine.scores import ScoreSpec
-    from logitd.engine.task import Task
 
     moments, ended = [], threading.Event()
 
@@ -89,6 +89,7 @@ def median_step_seconds(workload):
     with TemporaryDirectory() as folder:
         config = EngineConfig(model=write_model(workload.model, folder), load_format="dummy", device="cpu")
         with closing(Engine(config)) as engine:
-            engine.submit([Task(ids, deliver, max_tokens=output, scores=spec) for ids, output in workload.requests()])
+            for ids, output in workload.requests():
+                engine.submit(Request([SequenceInput(PromptIds.whole(ids), output)], scores=spec), deliver)
             ended.wait(timeout=60)
     return statistics.median(after - before for before, after in pairwise(moments))

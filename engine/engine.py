@@ -2,52 +2,61 @@
 
 import ctypes
 import logging
+import os
 import threading
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import partial
-from hashlib import blake2b
-from importlib.metadata import PackageNotFoundError, version
-from pathlib import Path
-from queue import SimpleQueue
-from typing import Literal
+from queue import Empty, SimpleQueue
+from typing import Any, Literal, TypeVar
 
 import torch
 
 from logitd.engine.config import EngineConfig
-from logitd.engine.key_offsets import measure_key_offsets
 from logitd.engine.models.checkpoint import locate
-from logitd.engine.models.loading import stage_update
-from logitd.engine.plan import Plan
+from logitd.engine.request import Request
 from logitd.engine.scheduling.scheduler import Scheduler
+from logitd.engine.scheduling.step_builder import Ledger
 from logitd.engine.startup import BackendFactory, exercise, start, tuned_backend
-from logitd.engine.task import EngineStats, Task, Update
-from logitd.errors import EngineError
+from logitd.engine.step import StepResult
+from logitd.engine.updates import EngineStats, Update, WeightsId
+from logitd.engine.weights import WeightChange, WeightSource
+from logitd.errors import EngineError, LogitdError
 
 logger = logging.getLogger(__name__)
 
+T = TypeVar("T")
 Action = Callable[[], object]
+# Is called on the engine's thread once per step, with the updates of all requests that have this same callable.
+Deliver = Callable[[list[Update]], None]
+
+_POLL_SECONDS = 0.0005  # While every sequence waits for its grammar.
 
 
 class Engine:
-    """Every method may be called from any thread. All state below them belongs to the engine's thread."""
+    """Every public method may be called from any thread. All state below them belongs to the engine's thread.
+
+    Those that return a future can take as long as running requests do. Cancelling it drops what has not yet happened.
+    """
 
     def __init__(self, config: EngineConfig, backend_factory: BackendFactory = tuned_backend) -> None:
         self.config = config
         self.folder = locate(config.model, config.revision, weights=config.load_format != "dummy")
         self.failure: Exception | None = None
         self._backend_factory = backend_factory
+        self._process = os.getpid()
         self._inbox: SimpleQueue[Action] = SimpleQueue()
         self._inbox_lock = threading.Lock()  # Nothing may enter the inbox once the thread has emptied it for good.
         self._stopped = False
-        self._paused = False  # New tasks are held back.
-        self._frozen = False  # Running tasks stand still as well.
-        self._held_back: list[list[Task]] = []
-        self._when_quiet: deque[tuple[Action, Future[None]]] = deque()
-        self._in_flight: deque[tuple[Plan, Action]] = deque()
+        self._paused = False  # New requests are held back.
+        self._frozen = False  # Running requests stand still as well.
+        self._consumers: dict[Request, Deliver] = {}
+        self._held_back: dict[Request, None] = {}
+        self._when_quiet: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
+        self._in_flight: deque[tuple[Ledger, Callable[[], StepResult]]] = deque()
         self._step_began: float | None = None
         # Loading happens on the engine's thread too, because thread pools and the current device are per thread.
         self._loading = True
@@ -60,10 +69,6 @@ class Engine:
             self._abandon_start()
             raise
 
-    @property
-    def weight_version(self) -> int:
-        return self._scheduler.weight_version
-
     def stats(self) -> EngineStats:
         return self._stats
 
@@ -72,55 +77,63 @@ class Engine:
         began = self._step_began
         return 0.0 if began is None else time.monotonic() - began
 
-    def submit(self, tasks: list[Task]) -> None:
-        self._post(partial(self._held_back.append, tasks))
+    def check_usable(self) -> None:
+        if os.getpid() != self._process:
+            raise EngineError(
+                "A forked process cannot use its parent's engine. Use threads, or the spawn start method."
+            )
+        if self._stopped:
+            raise self._stop_error()
 
-    def abort(self, tasks: list[Task]) -> None:
+    def submit(self, request: Request, deliver: Deliver) -> None:
+        def receive() -> None:
+            self._consumers[request], self._held_back[request] = deliver, None
+
+        self._post(receive)
+
+    def abort(self, request: Request) -> None:
         with suppress(EngineError):
-            self._post(partial(self._abort, tasks))
+            self._post(partial(self._abort, request))
 
-    def pause(self, mode: Literal["abort", "wait", "keep"] = "abort") -> None:
-        """Hold new tasks back. The others are aborted, waited for, or kept where they stand."""
+    def pause(self, mode: Literal["abort", "wait", "keep"] = "abort") -> Future[WeightsId]:
+        """Hold new requests back. The others are aborted, waited for, or kept where they stand."""
 
         def begin() -> None:
             self._admit()
             self._paused, self._frozen = True, mode == "keep"
-            if mode == "abort":
-                self._scheduler.abort(self._scheduler.tasks)
+            for request in list(self._scheduler.requests) if mode == "abort" else ():
+                self._abort(request)
 
-        self._call(begin, when_quiet=lambda: None)
+        return self._call(begin, lambda: self.weights, when_quiet=True)
 
-    def resume(self) -> None:
+    def resume(self) -> Future[WeightsId]:
         def end() -> None:
             self._paused = self._frozen = False
 
-        self._call(end)
+        return self._call(end, lambda: self.weights)
 
-    def reset_prefix_cache(self) -> None:
-        self._call(lambda: self._scheduler.tree.evict(self._scheduler.tree.capacity))
+    def reset_prefix_cache(self) -> Future[WeightsId]:
+        return self._call(lambda: self._scheduler.reset_cache(), lambda: self.weights)
 
-    def update_weights(self, source: str | Path | Mapping[str, torch.Tensor]) -> None:
-        """Replace all weights or none. Unless paused with "keep", this waits for the tasks already submitted."""
-        with self._inbox_lock:
-            if self._stopped:
-                raise self._stop_error()
-            model, dtype = self._model, self._runner.backend.dtype
-        weights, record = stage_update(model, source, dtype)
+    def update_weights(self, source: WeightSource) -> Future[WeightChange]:
+        """Read the weights now, and replace all or none. Unless paused with "keep", submitted requests finish first."""
+        with self._while_usable():
+            served = self._served
+        staged = served.stage(source)
 
-        def load() -> None:
-            self._scheduler.restart()
-            model.load(weights)
-            self._scheduler.weight_version += 1
-            measure_key_offsets(model, self._runner.layers, self._runner.backend)
-            self.fingerprint = self._fingerprint(record.digest)
+        def replace() -> WeightChange:
+            change = served.replace(*staged)
+            self.weights = change.weights
+            self._scheduler.change_weights(change.weights)
+            return change
 
-        self._call(self._admit, when_quiet=load)
+        return self._call(self._admit, replace, when_quiet=True)
 
     def close(self) -> None:
         """Fail what is unfinished, and stop the thread."""
         with suppress(EngineError):
             self._post(partial(setattr, self, "_stopped", True))
-        if threading.current_thread() is not self._thread:
+        if threading.current_thread() is not self._thread and os.getpid() == self._process:
             self._thread.join()
 
     def _abandon_start(self) -> None:
@@ -131,27 +144,41 @@ class Engine:
                 ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(KeyboardInterrupt))
         self.close()
 
-    def _post(self, action: Action) -> None:
+    @contextmanager
+    def _while_usable(self) -> Iterator[None]:
+        self.check_usable()  # In a forked process, the lock may be held for good.
         with self._inbox_lock:
-            if self._stopped:
-                raise self._stop_error()
+            self.check_usable()
+            yield
+
+    def _post(self, action: Action) -> None:
+        with self._while_usable():
             self._inbox.put(action)
 
-    def _call(self, now: Action, when_quiet: Action | None = None) -> None:
-        """Run `now` between two steps, and then `when_quiet` as soon as no task is making progress."""
-        done: Future[None] = Future()
+    def _call(self, first: Action, then: Callable[[], T], *, when_quiet: bool = False) -> Future[T]:
+        """Run both between two steps. With `when_quiet`, `then` waits until no request is making progress."""
+        done: Future[T] = Future()
 
         def begin() -> None:
             if not self._stopped:
-                now()
+                first()
             if when_quiet or self._stopped:
-                self._when_quiet.append((when_quiet or now, done))
+                self._when_quiet.append((then, done))
             else:
-                self._publish()
-                done.set_result(None)
+                self._answer(then, done)
 
         self._post(begin)
-        done.result()
+        return done
+
+    def _answer(self, action: Callable[[], T], done: Future[T]) -> None:
+        if done.set_running_or_notify_cancel():
+            try:
+                result = action()
+            except Exception:
+                done.set_exception(EngineError("The engine has failed."))
+                raise
+            self._publish()
+            done.set_result(result)
 
     def _main(self, ready: Future[None]) -> None:
         with torch.inference_mode():
@@ -175,74 +202,83 @@ class Engine:
                 self._shut_down()
 
     def _load(self) -> None:
-        self._model, record, self._runner, capacity = start(self.config, self.folder, self._backend_factory)
-        self._scheduler = Scheduler(capacity, prefix_caching=self.config.enable_prefix_caching)
+        self._runner, self._served, capacity = start(self.config, self.folder, self._backend_factory)
+        self.weights = self._served.id
         self.vocab_size, self.max_model_len = capacity.vocab_size, capacity.max_model_len
-        self.fingerprint = self._fingerprint(record.digest)
+        self._scheduler = Scheduler(capacity, self.weights, prefix_caching=self.config.enable_prefix_caching)
         self._publish()
 
     def _turn(self) -> None:
-        quiet = not self._in_flight and (self._frozen or self._scheduler.idle)
-        if quiet and self._when_quiet:
-            action, done = self._when_quiet[0]
-            action()
-            self._when_quiet.popleft()
-            self._publish()
-            done.set_result(None)
+        quiet = not self._in_flight and (self._frozen or not self._scheduler.requests)
+        if self._when_quiet and (quiet or self._when_quiet[0][1].cancelled()):
+            self._answer(*self._when_quiet.popleft())
         elif quiet:
             self._inbox.get()()
         while not (self._inbox.empty() or self._stopped):
             self._inbox.get()()
         self._admit()
         self._step_began = time.monotonic()
-        self._step()
+        stepped = self._step()
         self._step_began = None
         self._publish()
+        if not (stepped or self._frozen) and self._scheduler.requests:
+            with suppress(Empty):
+                self._inbox.get(timeout=_POLL_SECONDS)()
 
     def _admit(self) -> None:
         if not (self._paused or self._when_quiet):
-            while self._held_back:
-                self._scheduler.add(self._held_back.pop(0))
+            for request in self._held_back:
+                self._scheduler.add(request)
+            self._held_back.clear()
 
-    def _abort(self, tasks: list[Task]) -> None:
-        self._scheduler.abort(tasks)
-        unwanted = set(tasks)
-        for group in self._held_back:
-            self._scheduler.updates += [Update(task, None, b"", "abort") for task in group if task in unwanted]
-        remaining = ([task for task in group if task not in unwanted] for group in self._held_back)
-        self._held_back[:] = [group for group in remaining if group]
+    def _abort(self, request: Request) -> None:
+        if request in self._held_back:
+            del self._held_back[request]
+            self._scheduler.add(request)
+        self._scheduler.end(request, "abort")
 
-    def _step(self) -> None:
+    def _step(self) -> bool:
+        """Return whether there was anything to launch or to read."""
         scheduler, in_flight = self._scheduler, self._in_flight
-        plan = None if self._frozen or scheduler.idle else scheduler.plan()
+        scheduled = scheduler.schedule() if scheduler.requests and not self._frozen else None
+        if not (scheduled or in_flight):
+            return False
         # With overlap, the newest step stays unread until the next one has been launched.
-        unread = 1 if plan and self._runner.backend.overlap and not scheduler.needs_results else 0
+        unread = 1 if scheduled and self._runner.backend.overlap and not scheduler.needs_results else 0
         try:
-            if plan:
-                in_flight.append((plan, self._runner.launch(plan)))
+            if scheduled:
+                in_flight.append((scheduled.ledger, self._runner.launch(scheduled.step)))
             while len(in_flight) > unread:
-                in_flight[0][1]()
-                scheduler.commit(in_flight.popleft()[0])
+                result = in_flight[0][1]()
+                scheduler.commit(in_flight.popleft()[0], result)
         except Exception as error:
-            logger.error("A step failed; its requests are tried again one at a time.", exc_info=error)
-            failed = [earlier for earlier, _ in in_flight] + ([plan] if plan else [])
+            trace = None if isinstance(error, LogitdError) else error
+            logger.error("A step failed (%s); its requests are tried again one at a time.", error, exc_info=trace)
+            failed = [ledger for ledger, _ in in_flight] + ([scheduled.ledger] if scheduled else [])
             in_flight.clear()
-            exercise(self._runner, self._model, 1)  # If even this fails, the device is broken and the engine stops.
+            exercise(self._runner, 1)  # If even this fails, the device is broken and the engine stops.
             scheduler.recover(failed, error)
+        return True
 
     def _publish(self) -> None:
         """Refresh the statistics, then wake each consumer once."""
-        updates, self._scheduler.updates = self._scheduler.updates, []
-        self._stats = self._scheduler.stats(sum(map(len, self._held_back)))
-        batches: defaultdict[Callable[[list[Update]], None], list[Update]] = defaultdict(list)
+        self._stats = self._scheduler.stats(sum(len(request.sequences) for request in self._held_back))
+        self._deliver(self._scheduler.take_updates())
+
+    def _deliver(self, updates: list[Update]) -> None:
+        batches: defaultdict[Deliver, list[Update]] = defaultdict(list)
         for update in updates:
-            batches[update.task.deliver].append(update)
+            batches[self._consumers[update.request]].append(update)
+        for update in updates:
+            if update.finish_reason and update.request not in self._scheduler.requests:
+                self._consumers.pop(update.request, None)
         for deliver, batch in batches.items():
             try:
                 deliver(batch)
             except Exception:
-                logger.exception("A consumer refused its results, so its tasks are aborted.")
-                self.abort([update.task for update in batch if not update.finish_reason])
+                logger.exception("A consumer refused its results, so its requests are aborted.")
+                for request in {update.request for update in batch}:
+                    self.abort(request)
 
     def _shut_down(self) -> None:
         with self._inbox_lock:
@@ -251,25 +287,15 @@ class Engine:
             with suppress(Exception):
                 self._inbox.get()()
         error = self._stop_error()
-        for task in self._scheduler.tasks + [task for group in self._held_back for task in group]:
-            task.error = error
-            self._scheduler.updates.append(Update(task, None, b"", "error"))
-        self._publish()
+        # The scheduler's books may be what failed, so they are only read.
+        self._deliver([*self._scheduler.take_updates(), *self._scheduler.last_updates(self._held_back, error)])
         for _, done in self._when_quiet:
-            done.set_exception(error)
+            if done.set_running_or_notify_cancel():
+                done.set_exception(error)
         # Free the device's memory, though the caller may keep this object.
         self._in_flight.clear()
-        del self._model, self._runner
+        self._when_quiet.clear()
+        del self._runner, self._served
 
     def _stop_error(self) -> EngineError:
         return EngineError("The engine has failed." if self.failure else "The engine is closed.")
-
-    def _fingerprint(self, weights: str) -> str:
-        """Covers what decides a result's bits: the release, the weights, the kind of device and the precision."""
-        backend, release = self._runner.backend, "source"
-        with suppress(PackageNotFoundError):
-            release = version("logitd")
-        precision = backend.arithmetic
-        device = torch.cuda.get_device_name() if backend.device.type == "cuda" else "cpu"
-        parts = (release, self.config.load_format, weights, device, precision)
-        return "fp_" + blake2b(repr(parts).encode(), digest_size=6).hexdigest()

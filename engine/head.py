@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -9,106 +10,125 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from logitd.engine.backends.base import Backend, Controls, Summary
+from logitd.engine.backends.base import Backend, Summary
 from logitd.engine.models.base import Model
-from logitd.engine.plan import CONTROLS, HeadJob
 from logitd.engine.scores import ScoreRows, ScoreSpec
-from logitd.engine.shaping import Edit, Shape
+from logitd.engine.sizes import ceildiv
+from logitd.engine.step import Controls, Draws, Edit, HeadResult, HeadRows, Ints, RowEdits, StepResult
+from logitd.errors import EngineError
 
-# Copies results into their job, once the step's fence has passed.
+# Copies values into the result, once the step's fence has passed.
 Collector = Callable[[], None]
+
+_LARGEST = torch.finfo(torch.float32).max
 
 
 class Head:
-    def __init__(self, backend: Backend, model: Model, lanes: int) -> None:
+    def __init__(self, backend: Backend, model: Model, seats: int) -> None:
         self.chunk_rows = max(1, backend.head_chunk_bytes // (4 * model.vocab_size))
-        self.last_draws = backend.empty(lanes, dtype=torch.int32).zero_()  # The next step reads its inputs here.
+        self.last_draws = backend.empty(seats, dtype=torch.int32).zero_()  # The next step reads its inputs here.
         self._backend = backend
         self._model = model
         self._logits = backend.empty(self.chunk_rows, model.vocab_size)
 
-    def launch(self, jobs: list[HeadJob], hidden_cache: Tensor) -> list[Collector]:
+    def launch(self, parts: list[HeadRows], hidden_cache: Tensor) -> tuple[StepResult, list[Collector]]:
+        """The result is valid once the collectors have run."""
+        results = list(map(_empty_result, parts))
         collectors: list[Collector] = []
-        for pieces in _chunks(jobs, self.chunk_rows):
-            slots = np.concatenate([job.slots[rows] for job, rows in pieces])
+        for pieces in _chunks([len(part.slots) for part in parts], self.chunk_rows):
+            slots = np.concatenate([parts[index].slots[rows] for index, rows in pieces])
             logits = self._logits[: len(slots)]
             self._model.project(hidden_cache.index_select(0, self._backend.upload(slots)), logits)
             first = 0
-            for job, rows in pieces:
+            for index, rows in pieces:
                 last = first + rows.stop - rows.start
-                collectors += self._run(job, rows, logits[first:last])
+                collectors += self._run(parts[index], results[index], rows, logits[first:last])
                 first = last
-        return collectors
+        return results, collectors
 
-    def _run(self, job: HeadJob, rows: slice, logits: Tensor) -> Iterator[Collector]:
-        backend, spec = self._backend, job.spec
-        if job.draws is None:
-            token_ids = backend.upload(job.token_ids[rows])
-        else:
-            shaped = logits
-            if job.draws.shapes:
-                shaped = logits.clone() if spec and not spec.processed else logits
-                self._shape(shaped, job.draws.shapes[rows])
-            controls = self._upload_controls(job.draws.controls[rows])
-            token_ids, cutoffs = backend.sample(shaped, controls)
-            self.last_draws[backend.upload(job.draws.lanes[rows])] = token_ids
-            yield partial(np.copyto, job.token_ids[rows], backend.download(token_ids))
+    def _run(self, part: HeadRows, result: HeadResult, rows: slice, logits: Tensor) -> Iterator[Collector]:
+        backend, spec, draws = self._backend, part.spec, part.tokens
+        if isinstance(draws, Draws):
+            edited = logits
+            if draws.edits:
+                edited = logits.clone() if spec and not spec.processed else logits
+                self._edit(edited, draws.edits[rows])
+            controls = Controls(*(backend.upload(column[rows]) for column in draws.controls))
+            token_ids, cutoffs = backend.sample(edited, controls)
+            self.last_draws[backend.upload(draws.seats[rows])] = token_ids
+            yield partial(np.copyto, result.token_ids[rows], backend.download(token_ids))
+            yield partial(_check_sound, backend.download(cutoffs))
             if spec and spec.processed:
                 _truncate(logits, cutoffs)
                 _divide(logits, torch.where(controls.temperature == 0, 1, controls.temperature)[:, None])
-        if spec and job.out is not None:
-            yield self._score(job, rows, logits, token_ids, spec, job.out[rows])
+        else:
+            token_ids = backend.upload(draws[rows])
+        if spec and result.rows is not None:
+            selected_ids = None if part.selected_ids is None else part.selected_ids[rows]
+            fill = partial(_fill, result.rows[rows], spec, result.token_ids[rows], selected_ids)
+            yield partial(fill, *self._score(logits, token_ids, spec, selected_ids))
 
     def _score(
-        self, job: HeadJob, rows: slice, logits: Tensor, token_ids: Tensor, spec: ScoreSpec, out: ScoreRows
-    ) -> Collector:
+        self, logits: Tensor, token_ids: Tensor, spec: ScoreSpec, selected_ids: Ints | None
+    ) -> tuple[dict[str, NDArray[Any]], NDArray[np.float32] | None]:
         backend = self._backend
         if spec.temperature != 1:
             _divide(logits, spec.temperature)
         if spec.top_p < 1:
-            nucleus = np.full(len(logits), np.array((1, 0, 0, spec.top_p, 0), CONTROLS))
-            _truncate(logits, backend.sample(logits, self._upload_controls(nucleus))[1])
+            nucleus = Controls(*map(backend.upload, Controls.nucleus(len(logits), top_p=spec.top_p)))
+            _truncate(logits, backend.sample(logits, nucleus)[1])
         summary = backend.summarize(logits, token_ids, 0 if spec.id_order else spec.k, entropy=spec.entropy)
         if spec.id_order:
             summary = summary._replace(top_logits=logits.clone())
         selected = None
-        if job.selected_ids is not None:
-            out["selected_ids"] = job.selected_ids[rows]
-            places = backend.upload(np.maximum(job.selected_ids[rows], 0, dtype=np.int64))
-            selected = backend.download(logits.gather(1, places))
-        host = dict(zip(Summary._fields, map(backend.download, summary), strict=True))
-        return partial(_fill, out, spec, job.token_ids[rows], host, selected)
+        if selected_ids is not None:
+            selected = backend.download(logits.gather(1, backend.upload(np.maximum(selected_ids, 0, dtype=np.int64))))
+        return dict(zip(Summary._fields, map(backend.download, summary), strict=True)), selected
 
-    def _upload_controls(self, controls: NDArray[np.void]) -> Controls:
-        return Controls(*(self._backend.upload(controls[name].copy()) for name in Controls._fields))
-
-    def _shape(self, logits: Tensor, shapes: list[Shape]) -> None:
+    def _edit(self, logits: Tensor, edits: list[RowEdits]) -> None:
         """Every edit is element by element, so a row's bits cannot depend on its neighbours."""
-        upload, flat = self._backend.upload, logits.view(-1)
-        bans, biases, repetitions, penalties = zip(*shapes, strict=True)
-
-        def apply(edits: tuple[Edit, ...], change: Callable[[Tensor, Tensor], Tensor]) -> None:
-            if places := [row * logits.shape[1] + edit.ids for row, edit in enumerate(edits) if len(edit.ids)]:
-                where, values = upload(np.concatenate(places)), upload(np.concatenate([edit.values for edit in edits]))
-                flat[where] = change(flat[where], values).nan_to_num()
-
-        apply(biases, torch.add)
-        apply(repetitions, lambda logit, penalty: torch.where(logit > 0, logit / penalty, logit * penalty))
-        apply(penalties, torch.add)
+        biases, repetitions, penalties, bans = zip(*edits, strict=True)
+        self._apply(logits, biases, torch.add)
+        self._apply(logits, repetitions, lambda logit, by: torch.where(logit > 0, logit / by, logit * by))
+        self._apply(logits, penalties, torch.add)
         if any(banned is not None for banned in bans):
-            nothing = np.zeros(-(-logits.shape[1] // 8), np.uint8)
-            self._backend.ban(logits, upload(np.stack([nothing if ban is None else ban for ban in bans])))
+            nothing = np.zeros(ceildiv(logits.shape[1], 8), np.uint8)
+            self._backend.ban(logits, self._backend.upload(np.stack([nothing if ban is None else ban for ban in bans])))
+
+    def _apply(
+        self, logits: Tensor, edits: tuple[Edit | None, ...], change: Callable[[Tensor, Tensor], Tensor]
+    ) -> None:
+        upload, flat = self._backend.upload, logits.view(-1)
+        sparse = [(row, edit.ids, edit.values) for row, edit in enumerate(edits) if edit and edit.ids is not None]
+        if sparse:
+            where = upload(np.concatenate([row * logits.shape[1] + ids for row, ids, _ in sparse]))
+            before = flat[where]
+            after = change(before, upload(np.concatenate([values for *_, values in sparse])))
+            # An edit may not overflow, and may not hide that the model has.
+            flat[where] = torch.where(before < torch.inf, after.clamp(-_LARGEST, _LARGEST), before)
+        first = 0
+        for _, equal in groupby(edits, id):
+            edit, *others = equal
+            if edit and edit.ids is None:
+                rows = logits[first : first + 1 + len(others)]
+                rows.copy_(change(rows, upload(edit.values)))
+            first += 1 + len(others)
 
 
-def _chunks(jobs: list[HeadJob], limit: int) -> Iterator[list[tuple[HeadJob, slice]]]:
-    """Cut the jobs' rows into even chunks, since each chunk reads all of the head's weights."""
-    total = sum(len(job.slots) for job in jobs)
-    size = room = -(-total // -(-total // limit)) if total else 0
-    pieces: list[tuple[HeadJob, slice]] = []
-    for job in jobs:
+def _empty_result(part: HeadRows) -> HeadResult:
+    token_ids = np.empty(len(part.slots), np.int32) if isinstance(part.tokens, Draws) else part.tokens
+    return HeadResult(token_ids, np.empty(len(part.slots), part.spec.dtype) if part.spec else None)
+
+
+def _chunks(sizes: list[int], limit: int) -> Iterator[list[tuple[int, slice]]]:
+    """Cut the parts' rows into even chunks, since each chunk reads all of the head's weights."""
+    total = sum(sizes)
+    size = room = ceildiv(total, ceildiv(total, limit)) if total else 0
+    pieces: list[tuple[int, slice]] = []
+    for index, rows in enumerate(sizes):
         start = 0
-        while count := min(room, len(job.slots) - start):
-            pieces.append((job, slice(start, start + count)))
+        while count := min(room, rows - start):
+            pieces.append((index, slice(start, start + count)))
             start, room = start + count, room - count
             if not room:
                 yield pieces
@@ -126,10 +146,16 @@ def _divide(logits: Tensor, temperature: Tensor | float) -> None:
     logits.div_(temperature if isinstance(temperature, Tensor) else logits.new_full((1, 1), temperature))
 
 
+def _check_sound(per_row: NDArray[np.float32]) -> None:
+    if np.isnan(per_row).any():
+        raise EngineError("the model's values overflowed, so its logits are not finite; --dtype float32 may help")
+
+
 def _fill(
     out: ScoreRows,
     spec: ScoreSpec,
-    token_ids: NDArray[np.int32],
+    token_ids: Ints,
+    selected_ids: Ints | None,
     summary: dict[str, NDArray[Any]],
     selected: NDArray[np.float32] | None,
 ) -> None:
@@ -140,6 +166,7 @@ def _fill(
         else:
             target[...] = logits
 
+    _check_sound(summary["log_sum"])
     out["token_id"] = token_ids
     out["rank"] = summary["rank"]
     out["entropy"] = summary["entropy"] if spec.entropy else np.nan
@@ -149,5 +176,6 @@ def _fill(
     if spec.k and not spec.id_order:
         out["top_ids"] = summary["top_ids"]
         out["token_id"] = np.where(token_ids < 0, summary["top_ids"][:, 0], token_ids)
-    if selected is not None:
-        write(out["selected_logprobs"], np.where(out["selected_ids"] < 0, np.nan, selected))
+    if selected_ids is not None and selected is not None:
+        out["selected_ids"] = selected_ids
+        write(out["selected_logprobs"], np.where(selected_ids < 0, np.nan, selected))

@@ -1,6 +1,8 @@
 """From settings to a warm runner: picks the back end, loads the model and sizes the cache."""
 
+import math
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -8,23 +10,22 @@ import torch
 
 from logitd.engine.backends.base import Backend
 from logitd.engine.config import EngineConfig
-from logitd.engine.key_offsets import measure_key_offsets
 from logitd.engine.models.base import Model
 from logitd.engine.models.loading import load_model, read_config, weight_dtype
-from logitd.engine.models.weight_record import WeightRecord
-from logitd.engine.plan import CONTROLS, Chunk, Draws, HeadJob, Plan
 from logitd.engine.progress import Progress
 from logitd.engine.runner import Runner
-from logitd.engine.scheduling.scheduler import Capacity
+from logitd.engine.scheduling.capacity import Capacity
 from logitd.engine.scores import ScoreSpec
-from logitd.engine.shaping import Shaper
-from logitd.engine.task import Sampling, Task
-from logitd.errors import StartupError
+from logitd.engine.sizes import ceildiv
+from logitd.engine.step import NO_PLACES, Controls, Draws, Edit, HeadRows, Places, RowEdits, Step
+from logitd.engine.weights import ServedWeights
+from logitd.errors import EngineError, StartupError
 
 BackendFactory = Callable[[torch.device, torch.dtype], Backend]
 
 # A slot also costs about 500 bytes of host memory, which would dominate for a very small model.
 MOST_DEFAULT_SLOTS = 1 << 21
+_SHORT_CONTEXT = 2048  # Up to here, attention is never what makes a step long.
 
 
 def tuned_backend(device: torch.device, dtype: torch.dtype) -> Backend:
@@ -40,54 +41,59 @@ def tuned_backend(device: torch.device, dtype: torch.dtype) -> Backend:
 
 def start(
     settings: EngineConfig, folder: Path, backend_factory: BackendFactory
-) -> tuple[Model, WeightRecord, Runner, Capacity]:
+) -> tuple[Runner, ServedWeights, Capacity]:
     config = read_config(folder, settings.model)
     backend = backend_factory(_device(settings.device), weight_dtype(settings, config))
-    lanes = settings.max_num_seqs or backend.default_sequences
+    seats = settings.max_num_seqs or backend.default_sequences
     rows = settings.max_num_batched_tokens or backend.default_batched_tokens
     try:
-        model, weights = load_model(settings, config, folder, backend, rows)
-        runner = Runner(backend, model, lanes=lanes, max_rows=rows)
+        model, record = load_model(settings, config, folder, backend, rows)
+        runner = Runner(backend, model, seats=seats, max_rows=rows)
         for layer in {(layer.head_dim, layer.window): layer for layer in runner.layers}.values():
             backend.verify(layer)
         backend.settle()
-        measure_key_offsets(model, runner.layers, backend)
-        slots = _cache_slots(settings, model, runner, rows)
+        weights = ServedWeights(runner, record, (folder / "config.json").read_bytes())
+        slots = _cache_slots(settings, runner, rows)
         max_model_len = settings.max_model_len or min(model.max_model_len, slots)
         if max_model_len > slots:
             raise StartupError(f"The cache holds {slots} tokens. Lower --max-model-len to that, or give it more room.")
         runner.allocate(slots)
-        _warm_up(runner, model, rows)
+        _warm_up(runner, rows)
     except (MemoryError, torch.OutOfMemoryError) as error:
         raise StartupError(
             f"There is too little memory for {settings.model}. Free some, lower --max-num-batched-tokens, "
             "--max-num-seqs or --kv-cache-tokens, or choose a smaller model."
         ) from error
-    return model, weights, runner, Capacity(model.vocab_size, max_model_len, lanes, rows, slots)
+    entries = backend.head_chunk_bytes // 16
+    return runner, weights, Capacity(model.vocab_size, max_model_len, seats, slots, rows, entries, _long_context(model))
 
 
-def exercise(runner: Runner, model: Model, rows: int, *, head_rows: int = 1, k: int = 1) -> None:
-    """Run a made-up step through every part of the model and the head. It touches only slot 0 and lane 0."""
-    plan = Plan()
-    for start in range(0, rows, model.max_model_len):
-        count = min(rows - start, model.max_model_len)
-        plan.chunks.append(Chunk(0, 0, np.zeros(count, np.int32), [0] * count))
-    zeros = np.zeros(head_rows, np.int32)
-    sampling = Sampling(repetition_penalty=2, logit_bias={0: 1}, allowed_token_ids=(0,))
-    shape = Shaper(Task([0], print, sampling=sampling), model.vocab_size).shape(0)
-    controls = np.full(head_rows, np.array((1, 0, 0, 0.5, 0.5), CONTROLS))
-    spec = ScoreSpec(k=k, entropy=True, top_p=0.5)
-    draws = Draws(zeros, controls, [shape] * head_rows)
-    plan.jobs.append(HeadJob(zeros, zeros.copy(), spec, np.empty(head_rows, spec.dtype), draws=draws))
-    runner.launch(plan)()
+def exercise(runner: Runner, rows: int, *, head_rows: int = 1, k: int = 1) -> None:
+    """Run a made-up step through every part of the model and the head. It touches only slot 0 and seat 0."""
+    model, zeros, head_zeros = runner.model, np.zeros(rows, np.int32), np.zeros(head_rows, np.int32)
+    sizes = [min(rows - start, model.max_model_len) for start in range(0, rows, model.max_model_len)]
+    places = Places(zeros, np.arange(rows, dtype=np.int32) % model.max_model_len, zeros)
+    edit = Edit(np.zeros(1, np.int64), np.ones(1, np.float32))
+    edits = [RowEdits(edit, edit, None, np.zeros(ceildiv(model.vocab_size, 8), np.uint8))] * head_rows
+    draws = Draws(head_zeros, Controls.nucleus(head_rows, top_p=0.5), edits)
+    head = HeadRows(head_zeros, draws, ScoreSpec(k=k, entropy=True, top_p=0.5))
+    with suppress(EngineError):  # That made-up input overflows says nothing about the device.
+        runner.launch(Step(NO_PLACES, places, 0, sizes, zeros, [head]))()
 
 
-def _warm_up(runner: Runner, model: Model, rows: int) -> None:
+def _warm_up(runner: Runner, rows: int) -> None:
     if runner.backend.slow_capture:
         buckets = {runner.bucket(count) or rows for count in range(1, rows + 1)}
         for bucket in Progress(sorted(buckets, reverse=True), desc="Warming up", unit=" sizes"):
-            exercise(runner, model, bucket)
-    exercise(runner, model, 1)
+            exercise(runner, bucket)
+    exercise(runner, 1)
+
+
+def _long_context(model: Model) -> int:
+    """The position at which a row's attention costs as much as its matrix products."""
+    weights = sum(map(math.prod, model.shapes.values()))
+    per_position = sum(2 * layer.heads * layer.head_dim for layer in model.attention if not layer.window)
+    return max(_SHORT_CONTEXT, weights // per_position if per_position else model.max_model_len)
 
 
 def _device(name: str) -> torch.device:
@@ -99,9 +105,9 @@ def _device(name: str) -> torch.device:
     return device
 
 
-def _cache_slots(settings: EngineConfig, model: Model, runner: Runner, rows: int) -> int:
+def _cache_slots(settings: EngineConfig, runner: Runner, rows: int) -> int:
     def worst_step() -> None:
-        exercise(runner, model, rows, head_rows=runner.head.chunk_rows, k=model.vocab_size)
+        exercise(runner, rows, head_rows=runner.head.chunk_rows, k=runner.model.vocab_size)
 
     most = runner.slots_in(runner.backend.cache_budget(worst_step, settings.gpu_memory_utilization))
     if most < 1:

@@ -4,6 +4,7 @@ import argparse
 import logging
 import sys
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from pydantic.fields import FieldInfo
@@ -71,7 +72,11 @@ def _run(arguments: dict[str, Any]) -> int:
     score_settings = _read(ScoreSettings, arguments)
     from logitd.batch.run import score_file
 
-    return score_file(score_settings, config, limits)
+    if not score_settings.ray_workers:
+        return score_file(score_settings, config, limits)
+    from logitd.cluster.data import score_on_ray
+
+    return score_file(score_settings, config, limits, partial(score_on_ray, score_settings.ray_workers))
 
 
 def _flag(field: str) -> str:

@@ -1,6 +1,7 @@
 """The engine in this process, with no server."""
 
 import os
+import warnings
 import weakref
 from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing
@@ -11,17 +12,16 @@ from tqdm.auto import tqdm
 
 from logitd.engine.config import EngineConfig
 from logitd.engine.engine import Engine
-from logitd.engine.scores import ScoreRows
 from logitd.errors import EngineError, InvalidRequestError
-from logitd.frontend.driver import Driver
+from logitd.frontend.dispatch import BlockingDispatcher
 from logitd.frontend.frontend import Frontend
-from logitd.frontend.generation import Generation, Output
+from logitd.frontend.generation import Generation
 from logitd.frontend.inputs import split_prompts
 from logitd.frontend.job import Job
 from logitd.frontend.limits import Limits
-from logitd.frontend.outputs import CompletionOutput, Logprobs, RequestOutput, Score, ScoreOutput
-from logitd.frontend.params import ChatOptions, CommonOptions, SamplingParams
-from logitd.frontend.scoring import Continuation, ScoreRequest, Scoring
+from logitd.frontend.outputs import CompletionOutput, RequestOutput, ScoreOutput
+from logitd.frontend.params import ChatOptions, SamplingParams
+from logitd.frontend.score_params import ScoreParams
 from logitd.settings import split_settings
 
 J = TypeVar("J", bound=Job)
@@ -125,25 +125,27 @@ class LLM:
     ) -> ScoreOutput | list[ScoreOutput]:
         """Score continuations of a context, or of each of `items`. The fields are those of `/v1/logprobs`."""
         fields |= {"context": context, "continuations": continuations, "items": items}
-        request = ScoreRequest(**fields)
+        request = ScoreParams(**fields)
         del fields["items"]
         if items is None:
             jobs = self._prepare(1, lambda _: self._frontend.score(request))
         elif isinstance(items, Sequence) and all(isinstance(item, Mapping) for item in items):
             # A job each, so that the limits on one request do not bound the list.
-            jobs = self._prepare(len(items), lambda i: self._frontend.score(ScoreRequest(**{**fields, **items[i]})))
+            jobs = self._prepare(len(items), lambda i: self._frontend.score(ScoreParams(**{**fields, **items[i]})))
         else:
             raise InvalidRequestError("items must be a list of dicts", "items")
         self._finish(jobs, use_tqdm and items is not None)
-        results = [self._score_output(job) for job in jobs]
+        results = [output for job in jobs for output in job.read()]
         return results[0] if items is None else results
 
     def update_weights(self, weights: str | os.PathLike[str] | Mapping[str, Any]) -> None:
         """Take a safetensors folder, or tensors by checkpoint name. Running work ends first; all or nothing changes."""
-        self._engine.update_weights(weights if isinstance(weights, Mapping) else Path(weights))
+        change = self._engine.update_weights(weights if isinstance(weights, Mapping) else Path(weights)).result()
+        if change.warning:
+            warnings.warn(change.warning, RuntimeWarning, stacklevel=2)
 
     def reset_prefix_cache(self) -> None:
-        self._engine.reset_prefix_cache()
+        self._engine.reset_prefix_cache().result()
 
     def close(self) -> None:
         """Stop the engine. Dropping the last reference does the same."""
@@ -159,6 +161,7 @@ class LLM:
         """Check every input before any runs, so that a mistake late in a list costs no work."""
         if not self._close.alive:
             raise EngineError("this LLM is closed")
+        self._engine.check_usable()
         jobs = []
         for index in range(count):
             try:
@@ -171,12 +174,15 @@ class LLM:
 
     def _progress(self, jobs: Sequence[Job], use_tqdm: bool) -> Generator[int, None, None]:
         """Run the jobs, and yield the index of one whenever it has news."""
-        with Driver() as driver, tqdm(total=len(jobs), unit="input", disable=not use_tqdm) as bar:
+        with (
+            BlockingDispatcher(self._engine) as dispatcher,
+            tqdm(total=len(jobs), unit="input", disable=not use_tqdm) as bar,
+        ):
             indices = {job: index for index, job in enumerate(jobs)}
             for job in jobs:
-                driver.start(job)
-            while driver.running:
-                for job in driver.wait():
+                dispatcher.start(job)
+            while dispatcher.running:
+                for job in dispatcher.wait():
                     if job.done:
                         bar.update()
                     yield indices[job]
@@ -192,66 +198,19 @@ class LLM:
         if stream:
             return self._stream(jobs, inputs, use_tqdm)
         self._finish(jobs, use_tqdm)
-        return [self._request_output(index, inputs[index], job, job.read()) for index, job in enumerate(jobs)]
+        return [_request_output(index, inputs[index], job, job.read()) for index, job in enumerate(jobs)]
 
     def _stream(self, jobs: list[Generation], inputs: Sequence[Any], use_tqdm: bool) -> Stream:
         with closing(self._progress(jobs, use_tqdm)) as progress:
             for index in progress:
                 if outputs := jobs[index].read():
-                    yield self._request_output(index, inputs[index], jobs[index], outputs)
+                    yield _request_output(index, inputs[index], jobs[index], outputs)
 
-    def _request_output(self, index: int, given: Any, job: Generation, outputs: list[Output]) -> RequestOutput:
-        samples = [
-            CompletionOutput(
-                output.index,
-                output.text,
-                output.token_ids,
-                None if output.rows is None else self._view(output.rows, job.params, ranked=not job.selected),
-                output.finish_reason,
-                output.stop_reason,
-                output.reasoning,
-                output.tool_calls,
-                output.weight_versions,
-            )
-            for output in outputs
-        ]
-        rows = outputs[0].prompt_rows if outputs[0].index == 0 else None
-        return RequestOutput(
-            index,
-            given if isinstance(given, str) else None,
-            job.prompts[0].token_ids,
-            None if rows is None else self._view(rows, job.params, may_have_entropy=False),
-            samples,
-            job.done,
-            job.cached_tokens,
-        )
 
-    def _score_output(self, job: Scoring) -> ScoreOutput:
-        [item] = job.read()
-        scores = [self._score(result, job.request) for result in item.results]
-        return ScoreOutput(item.context_tokens, scores, job.cached_tokens)
-
-    def _score(self, result: Continuation, request: ScoreRequest) -> Score:
-        view, selected = self._view(result.rows, request), result.rows["selected_logprobs"]
-        return Score(
-            result.logprob,
-            result.probability,
-            result.is_greedy,
-            view.tokens,
-            view.token_ids,
-            view.logprobs,
-            view.ranks,
-            view.top_token_ids,
-            view.top_logprobs,
-            selected if selected.shape[1] else None,
-            view.entropy,
-        )
-
-    def _view(
-        self, rows: ScoreRows, options: CommonOptions, ranked: bool = True, may_have_entropy: bool = True
-    ) -> Logprobs:
-        strings = self.tokenizer.token_strings if options.include_logprobs_decode_token else None
-        return Logprobs(rows, strings, ranked, may_have_entropy and options.return_entropy)
+def _request_output(index: int, given: Any, job: Generation, outputs: list[CompletionOutput]) -> RequestOutput:
+    prompt_logprobs = job.prompt_logprobs(outputs[0]) if outputs[0].index == 0 else None
+    text = given if isinstance(given, str) else None
+    return RequestOutput(index, text, job.prompts[0].token_ids, prompt_logprobs, outputs, job.done, job.cached_tokens)
 
 
 def _each_prompt(prompts: Any) -> list[Any]:

@@ -19,12 +19,12 @@ _HOST = re.compile(r"(?:\[(?P<ipv6>.+)\]|(?P<name>[^:]+))(?::\d*)?")
 class Gate:
     """Names each request, refuses those that break the access rules, and turns exceptions into error replies.
 
-    Routes find `request_id` and `tenant` in the scope. A tenant is one key's part of the prefix cache.
+    Routes find `request_id` and `client_key` in the scope. The latter is a digest of the API key, or empty.
     """
 
     def __init__(self, app: ASGIApp, settings: ServerSettings) -> None:
         self._app = app
-        self._tenants = {_digest(key) for key in settings.api_key}
+        self._digests = {_digest(key) for key in settings.api_key}
         self._origins = settings.allowed_origins
         self._on_loopback = settings.on_loopback
 
@@ -45,7 +45,7 @@ class Gate:
             await send(message)
 
         try:
-            scope["tenant"] = self._check_key(scope, headers) if self._tenants else self._check_keyless(headers)
+            scope["client_key"] = self._check_key(scope, headers) if self._digests else self._check_keyless(headers)
             await self._app(scope, receive, send_named)
         except Exception as error:
             failure = as_http_error(error)
@@ -57,8 +57,8 @@ class Gate:
             return ""
         scheme, _, key = headers.get("authorization", "").partition(" ")
         # Comparing digests, the time taken says nothing about a key.
-        if scheme.lower() == "bearer" and (tenant := _digest(key.strip())) in self._tenants:
-            return tenant
+        if scheme.lower() == "bearer" and (digest := _digest(key.strip())) in self._digests:
+            return digest
         message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`"
         raise HttpError(401, message, code="invalid_api_key")
 

@@ -1,25 +1,16 @@
 """Request bodies: the front end's own models, plus the fields that only HTTP has."""
 
 import json
-import logging
-from collections.abc import Iterator, Mapping
-from typing import Any, Literal, NoReturn, Self, TypeVar, cast
+from collections.abc import Mapping
+from typing import Any, Literal, NoReturn, Self, TypeVar
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import ConfigDict, Field, model_validator
 
 from logitd.errors import InvalidRequestError
-from logitd.frontend.fields import Messages, Prompts, RequestModel, Text, TokenIds, defaults_of
-from logitd.frontend.params import ChatOptions, ChatParams, SamplingParams
-from logitd.frontend.scoring import ScoreRequest
-from logitd.frontend.unsupported import UNSUPPORTED
-
-logger = logging.getLogger(__name__)
-
-ANY_MODEL = (None, "", "default")  # What `model` may be, besides the served name.
-
-_MOST_FIELDS = 512  # In one body, and among the unknown names that are remembered.
-_unknown_fields: set[str] = set()
+from logitd.frontend.fields import Messages, Prompts, RequestModel, Text, TokenIds
+from logitd.frontend.open_params import MOST_FIELDS, Body, OpenModel
+from logitd.frontend.params import ChatOptions, ChatParams, Priority, SamplingParams
 
 # The JSON parser holds the GIL, and so stops every stream, except while it calls a Python function.
 _LARGE_BODY = 2**20
@@ -34,30 +25,6 @@ _MOST_PARTS = 2**19  # Lists, objects and strings. It has no such hook for a lis
 def _open(**example: Any) -> ConfigDict:
     """Unknown fields pass, so that they can be logged. The example is for the OpenAPI document."""
     return ConfigDict(extra="allow", json_schema_extra={"examples": [example]})
-
-
-# Each is known to some routes, and must not be dropped by the others.
-_ROUTE_FIELDS = {
-    **dict.fromkeys(["prompt", "prompt_token_ids", "messages", "max_completion_tokens", "top_logprobs"]),
-    **dict.fromkeys(["truncate_prompt_tokens", "context", "continuations", "score_end_token"]),
-    **defaults_of(ChatOptions),
-}
-
-
-class OpenModel(RequestModel):
-    """Unknown fields pass, unless their sender expects them to change the answer."""
-
-    model_config = ConfigDict(extra="allow")
-
-    @model_validator(mode="after")
-    def _refuse_dropped(self) -> Self:
-        self.refuse_extra(UNSUPPORTED, "is not supported")
-        self.refuse_extra(_ROUTE_FIELDS, "is not a field of this route")
-        return self
-
-
-class Body(OpenModel):
-    model: Text | None = Field(None, description="may be left out: a server has one model")
 
 
 class StreamOptions(RequestModel):
@@ -100,16 +67,13 @@ class GenerateBody(StreamableBody):
     sampling_params: GenerateParams = Field(default_factory=GenerateParams)
     request_id: Text | None = Field(None, max_length=256, description="returned in the reply")
     cache_salt: Text = Field("", max_length=1024)
+    priority: Priority = 0
     return_token_ids: bool = Field(False, description="also return prompt_token_ids")
 
     @model_validator(mode="after")
     def _refuse_misplaced(self) -> Self:
         self.refuse_extra(dict.fromkeys(SamplingParams.model_fields.keys() - {"user"}), "belongs in sampling_params")
         return self
-
-
-class ScoreBody(Body, ScoreRequest):
-    model_config = _open(context="The sky is", continuations=[" blue", " green"])
 
 
 class TokenizeBody(Body, ChatOptions):
@@ -149,21 +113,11 @@ def parse_body(data: bytes, model: type[AnyBody], query: Mapping[str, str]) -> A
         raise InvalidRequestError(f"the body is not valid JSON: {error}") from None
     if not isinstance(fields, dict):
         raise InvalidRequestError("the body must be a JSON object")
-    if len(fields) > _MOST_FIELDS:
-        raise InvalidRequestError(f"the body has {len(fields):,} fields; at most {_MOST_FIELDS} are allowed")
+    if len(fields) > MOST_FIELDS:
+        raise InvalidRequestError(f"the body has {len(fields):,} fields; at most {MOST_FIELDS} are allowed")
     body = model(**{**query, **fields})
-    log_unknown_fields(body)
+    body.log_unknown_fields()
     return body
-
-
-def log_unknown_fields(body: BaseModel) -> None:
-    """Each name is logged once in the life of the process."""
-    for name in _extra_names(body):
-        if len(_unknown_fields) >= _MOST_FIELDS:
-            break
-        if name not in _unknown_fields:
-            _unknown_fields.add(name)
-            logger.warning("ignoring the unknown request field %r", name)
 
 
 def _count_parts(data: bytes) -> int:
@@ -176,13 +130,3 @@ def _count_parts(data: bytes) -> int:
 
 def _refuse_constant(name: str) -> NoReturn:
     raise ValueError(f"{name} is not a JSON number")
-
-
-def _extra_names(model: BaseModel) -> Iterator[str]:
-    yield from (name[:64] for name in model.model_extra or ())
-    if isinstance(model, GenerateBody):
-        yield from _extra_names(model.sampling_params)
-    if isinstance(model, ScoreBody) and isinstance(items := cast(object, model.items), list):  # Not yet checked.
-        for item in items:
-            if isinstance(item, dict):
-                yield from (name[:64] for name in item if name not in ScoreRequest.model_fields)

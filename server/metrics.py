@@ -6,7 +6,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from logitd.engine.task import EngineStats
+from logitd.engine.updates import EngineStats
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 
@@ -55,6 +55,6 @@ class _EngineCollector(Collector):
             ("forward_rows", "Tokens run through the model", stats.forward_rows),
             ("head_rows", "Positions run through the head", stats.head_rows),
             ("steps", "Engine steps", stats.steps),
-            ("preemptions", "Sequences put back to wait for room in the cache", stats.preemptions),
+            ("preemptions", "Sequences put back to wait for a seat, or for room in the cache", stats.preemptions),
         ):
             yield CounterMetricFamily(f"logitd_{name}", about, value)

@@ -7,11 +7,16 @@ from typing import ClassVar
 from logitd.encoding.logprobs import Json, LogprobWriter
 from logitd.encoding.rows import TokenTable
 from logitd.encoding.scoring import score_reply, usage
-from logitd.frontend.generation import Generation, Output
+from logitd.engine.scores import ScoreRows
+from logitd.frontend.generation import Generation
 from logitd.frontend.job import Job
+from logitd.frontend.open_params import Body
+from logitd.frontend.outputs import CompletionOutput, Logprobs
 from logitd.frontend.params import GenerationParams
 from logitd.frontend.scoring import Scoring
-from logitd.server.bodies import Body, StreamableBody
+from logitd.server.bodies import StreamableBody
+
+_REPEATED_TOKEN_BYTES = 40
 
 
 class Reply(ABC):
@@ -24,10 +29,14 @@ class Reply(ABC):
         self.job = job
         self.body = body
         self.head: Json = {}  # What every chunk starts with.
-        self.repeated_tokens = 0  # Of prompts, as the reply's choices spell them out again.
+        self._repeated_tokens = 0  # Of prompts, as the reply's choices spell them out again.
         # For the request log, per choice.
         self.texts: list[list[str]] = []
         self.finish_reasons: list[str | None] = []
+
+    @property
+    def held_bytes(self) -> int:
+        return self.job.held_bytes + self._repeated_tokens * _REPEATED_TOKEN_BYTES
 
     def sign(self, request_id: str, model: str) -> None:
         self.head.update(id=f"{self.id_prefix}-{request_id}", created=int(time.time()), model=model)
@@ -44,6 +53,7 @@ class ScoreReply(Reply):
         self._scoring, self._table = scoring, table
 
     def whole(self) -> Json:
+        self.head["system_fingerprint"] = self.job.fingerprint
         return {**self.head, "object": "logprobs", **score_reply(self._scoring, self._table)}
 
 
@@ -68,15 +78,15 @@ class GenerationReply(Reply):
             decode=params.include_logprobs_decode_token,
             ids_as_tokens=getattr(body, "return_tokens_as_token_ids", False),
             with_ids=self._with_ids,
-            entropy=generation.entropy,
+            entropy=params.return_entropy,
         )
         if params.echo or self._with_ids:
-            self.repeated_tokens = generation.prompt_tokens * params.n
-        self._tokens = 0
+            self._repeated_tokens = generation.prompt_tokens * params.n
+        self._tokens = self._weights_seen = 0
         self._unfinished = generation.n_choices
 
     def whole(self) -> Json:
-        outputs = self._generation.read()
+        outputs = self._read()
         for output in outputs:
             self._note(output)
         return {**self.head, **self._whole(outputs), "usage": usage(self.job, self._tokens)}
@@ -84,7 +94,7 @@ class GenerationReply(Reply):
     def chunks(self) -> list[Json]:
         """Return the chunks for all that is new since the last call."""
         chunks = []
-        for output in self._generation.read():
+        for output in self._read():
             self._note(output)
             for fields in self._chunks(output):
                 chunk = {**self.head, **fields}
@@ -98,12 +108,24 @@ class GenerationReply(Reply):
         return chunks
 
     @abstractmethod
-    def _whole(self, outputs: list[Output]) -> Json: ...
+    def _whole(self, outputs: list[CompletionOutput]) -> Json: ...
 
     @abstractmethod
-    def _chunks(self, output: Output) -> list[Json]: ...
+    def _chunks(self, output: CompletionOutput) -> list[Json]: ...
 
-    def _note(self, output: Output) -> None:
+    def _read(self) -> list[CompletionOutput]:
+        outputs = self._generation.read()
+        if self._weights_seen != (seen := len(self.job.weights)):
+            self._weights_seen, self.head["system_fingerprint"] = seen, self.job.fingerprint
+        return outputs
+
+    def _prompt_logprobs(self, output: CompletionOutput) -> object:
+        return self._writer.prompt(_rows(self._generation.prompt_logprobs(output)))
+
+    def _prompt_ids(self, output: CompletionOutput) -> list[int]:
+        return self._generation.prompt_of(output).token_ids
+
+    def _note(self, output: CompletionOutput) -> None:
         self._tokens += len(output.token_ids)
         texts = self.texts[output.index]
         texts.append(output.reasoning + output.text)
@@ -113,18 +135,22 @@ class GenerationReply(Reply):
             self.finish_reasons[output.index] = output.finish_reason
             self._unfinished -= 1
 
-    def _choice(self, output: Output, **fields: object) -> Json:
+    def _choice(self, output: CompletionOutput, **fields: object) -> Json:
         fields.update(index=output.index, finish_reason=output.finish_reason, stop_reason=output.stop_reason)
-        if output.finish_reason and len(output.weight_versions) > 1:
+        if output.finish_reason and self._weights_seen > 1:
             fields["weight_versions"] = _weight_versions(output)
         return fields
 
 
-def _weight_versions(output: Output) -> list[Json]:
+def _rows(logprobs: Logprobs | None) -> ScoreRows | None:
+    return None if logprobs is None else logprobs.rows
+
+
+def _weight_versions(output: CompletionOutput) -> list[Json]:
     return [{"first_token": first, "version": version} for first, version in output.weight_versions]
 
 
-def _empty_choice(output: Output, **fields: object) -> Json:
+def _empty_choice(output: CompletionOutput, **fields: object) -> Json:
     return {"index": output.index, "logprobs": None, "finish_reason": None, "stop_reason": None, **fields}
 
 
@@ -132,10 +158,10 @@ class CompletionReply(GenerationReply):
     id_prefix = "cmpl"
     object_name = chunk_name = "text_completion"
 
-    def _whole(self, outputs: list[Output]) -> Json:
+    def _whole(self, outputs: list[CompletionOutput]) -> Json:
         return {"choices": [self._tokens_of(output) | self._prompt_of(output) for output in outputs]}
 
-    def _chunks(self, output: Output) -> list[Json]:
+    def _chunks(self, output: CompletionOutput) -> list[Json]:
         choice = self._tokens_of(output)
         if not output.first:
             return [{"choices": [choice]}]
@@ -144,17 +170,17 @@ class CompletionReply(GenerationReply):
         opening = _empty_choice(output, text="", token_ids=[], completion_token_ids=None, **self._prompt_of(output))
         return [{"choices": [opening]}, {"choices": [choice]}]
 
-    def _tokens_of(self, output: Output) -> Json:
-        logprobs = self._writer.completion(output.rows, output.text_offsets)
+    def _tokens_of(self, output: CompletionOutput) -> Json:
+        logprobs = self._writer.completion(_rows(output.logprobs), output.text_offsets)
         choice = self._choice(output, text=output.text, logprobs=logprobs, prompt_logprobs=None)
         if self._with_ids:
             choice.update(prompt_token_ids=None, token_ids=output.token_ids, completion_token_ids=output.token_ids)
         return choice
 
-    def _prompt_of(self, output: Output) -> Json:
-        fields: Json = {"prompt_logprobs": self._writer.prompt(output.prompt_rows)}
+    def _prompt_of(self, output: CompletionOutput) -> Json:
+        fields: Json = {"prompt_logprobs": self._prompt_logprobs(output)}
         if self._with_ids:
-            fields["prompt_token_ids"] = output.prompt.token_ids
+            fields["prompt_token_ids"] = self._prompt_ids(output)
         return fields
 
 
@@ -162,9 +188,9 @@ class ChatReply(GenerationReply):
     id_prefix = "chatcmpl"
     object_name, chunk_name = "chat.completion", "chat.completion.chunk"
 
-    def _whole(self, outputs: list[Output]) -> Json:
-        prompt_ids = {"prompt_token_ids": outputs[0].prompt.token_ids} if self._with_ids else {}
-        prompt_logprobs = self._writer.prompt(outputs[0].prompt_rows)
+    def _whole(self, outputs: list[CompletionOutput]) -> Json:
+        prompt_ids = {"prompt_token_ids": self._prompt_ids(outputs[0])} if self._with_ids else {}
+        prompt_logprobs = self._prompt_logprobs(outputs[0])
         choices = []
         for output in outputs:
             content = None if output.tool_calls else ""
@@ -172,7 +198,7 @@ class ChatReply(GenerationReply):
             choices.append({**self._tokens_of(output, "message", message), "prompt_logprobs": prompt_logprobs})
         return {"choices": choices, "prompt_logprobs": prompt_logprobs, **prompt_ids}
 
-    def _chunks(self, output: Output) -> list[Json]:
+    def _chunks(self, output: CompletionOutput) -> list[Json]:
         chunks = [self._role_chunk(output)] if output.first else []
         delta = self._said(output)
         # The OpenAI SDK's stream helper misses a call that opens in the finishing chunk.
@@ -183,26 +209,26 @@ class ChatReply(GenerationReply):
             chunks.append({"choices": [self._tokens_of(output, "delta", delta)]})
         return chunks
 
-    def _role_chunk(self, output: Output) -> Json:
+    def _role_chunk(self, output: CompletionOutput) -> Json:
         delta: Json = {"role": "assistant", "content": ""}
         choice = _empty_choice(output, delta=delta)
         chunk: Json = {"choices": [choice]}
-        if output.prompt_rows is not None:
-            choice["prompt_logprobs"] = self._writer.prompt(output.prompt_rows)
+        if (prompt_logprobs := self._prompt_logprobs(output)) is not None:
+            choice["prompt_logprobs"] = prompt_logprobs
         if self._with_ids:
-            delta["prompt_token_ids"] = output.prompt.token_ids
+            delta["prompt_token_ids"] = self._prompt_ids(output)
             if output.index == 0:
-                chunk["prompt_token_ids"] = output.prompt.token_ids
+                chunk["prompt_token_ids"] = self._prompt_ids(output)
         return chunk
 
-    def _tokens_of(self, output: Output, name: str, message: Json) -> Json:
-        choice = self._choice(output, logprobs=self._writer.chat(output.rows))
+    def _tokens_of(self, output: CompletionOutput, name: str, message: Json) -> Json:
+        choice = self._choice(output, logprobs=self._writer.chat(_rows(output.logprobs)))
         choice[name] = message
         if self._with_ids:
             choice["token_ids"] = message["completion_token_ids"] = output.token_ids
         return choice
 
-    def _said(self, output: Output) -> Json:
+    def _said(self, output: CompletionOutput) -> Json:
         said: Json = {"content": output.text} if output.text else {}
         if output.reasoning:
             said["reasoning_content"] = said["reasoning"] = output.reasoning
@@ -226,15 +252,17 @@ class GenerateReply(GenerationReply):
         super().sign(request_id, model)
         self.head["request_id"] = getattr(self.body, "request_id", None) or request_id
 
-    def _whole(self, outputs: list[Output]) -> Json:
+    def _whole(self, outputs: list[CompletionOutput]) -> Json:
         choices = []
         for output in outputs:
-            logprobs = self._writer.generated(output.rows, self._generation.selected)
+            logprobs = self._writer.generated(
+                _rows(output.logprobs), self._generation.reporting.selected_ids is not None
+            )
             choices.append(self._choice(output, token_ids=output.token_ids, logprobs=logprobs))
             if output.finish_reason:
                 choices[-1]["weight_versions"] = _weight_versions(output)
-        prompt_ids = {"prompt_token_ids": outputs[0].prompt.token_ids} if self._with_ids and outputs[0].first else {}
-        return {"choices": choices, "prompt_logprobs": self._writer.prompt(outputs[0].prompt_rows), **prompt_ids}
+        prompt_ids = {"prompt_token_ids": self._prompt_ids(outputs[0])} if self._with_ids and outputs[0].first else {}
+        return {"choices": choices, "prompt_logprobs": self._prompt_logprobs(outputs[0]), **prompt_ids}
 
-    def _chunks(self, output: Output) -> list[Json]:
+    def _chunks(self, output: CompletionOutput) -> list[Json]:
         return [self._whole([output])]

@@ -92,9 +92,11 @@ class _Server(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         service = self._service
-        logger.info("stopping, with %d requests still open", len(service.charges))
+        logger.info("stopping, with %d requests still open", len(service.admission.charges))
         stopping = HttpError(503, "the server is shutting down", code="shutting_down")
-        asyncio.get_running_loop().call_later(service.settings.shutdown_timeout, service.interrupt_all, stopping)
+        asyncio.get_running_loop().call_later(
+            service.settings.shutdown_timeout, service.admission.interrupt_all, stopping
+        )
         await super().shutdown(sockets)
 
     def _drop_unread(self) -> None:

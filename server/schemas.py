@@ -220,3 +220,7 @@ class Status(BaseModel):
 class WeightState(Status):
     weight_version: int
     system_fingerprint: str
+
+
+class WeightUpdate(WeightState):
+    rounded_away: float = Field(description="the share of the change that the served type could not hold, from 0 to 1")

@@ -3,10 +3,11 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import tokenizers
 
+from logitd.cancellation import stop_if_unwanted
 from logitd.tokenization.lengths import Length, batches, needed_part
 from logitd.tokenization.prefix_space import set_prefix_space
 
@@ -45,6 +46,7 @@ class Encoder:
         results = [Encoded([], [])] * len(texts)
         encode_batch = self.backend.encode_batch if offsets else self.backend.encode_batch_fast
         for batch in batches(texts):
+            stop_if_unwanted()
             whole = [self.rewrite(texts[index]) for index in batch]
             parts = [needed_part(self._count, text, length) for text in whole]
             encodings = encode_batch([text[part] for text, part in zip(whole, parts, strict=True)])
@@ -103,7 +105,7 @@ class Encoder:
             for token_id, token in self.backend.get_added_tokens_decoder().items()
         }
         backend.add_tokens(list(added.values()))
-        model_ids = {backend.token_to_id(token.content): token_id for token_id, token in added.items()}
+        model_ids: dict[Any, int] = {backend.token_to_id(token.content): token_id for token_id, token in added.items()}
         return replace(self, backend=backend, rewrite=rewrite, model_ids=model_ids)
 
     def _end(self, context: str, ids: list[int]) -> tuple[str, list[int], int]:

@@ -31,4 +31,4 @@ def _steps(step: dict[str, Any] | None) -> list[dict[str, Any]]:
         return []
     if step["type"] != "Sequence":
         return [step]
-    return [leaf for inner in step.get("normalizers", step.get("pretokenizers")) for leaf in _steps(inner)]
+    return [leaf for inner in step.get("normalizers") or step.get("pretokenizers", []) for leaf in _steps(inner)]

@@ -20,7 +20,7 @@ class TextPiece(NamedTuple):
 
 
 class StopMatcher:
-    """One sequence's `Task.stop_text`. `table` must be that of its `TextStream`."""
+    """One sequence's stop hook in the engine."""
 
     def __init__(self, table: Sequence[bytes], stop: Sequence[str]) -> None:
         self._table = table
@@ -125,6 +125,21 @@ class TextStream:
             text = "".join(character for place, character in enumerate(text, first) if place not in gone)
             offsets = [offset - bisect_left(hidden, offset) for offset in offsets]
         return TextPiece(text, offsets)
+
+
+class ReplyText(NamedTuple):
+    """How one request's ids become text. A sequence's matcher and its stream have to agree on that."""
+
+    table: Sequence[bytes]
+    stop: Sequence[str]
+    include_stop: bool
+    hidden: Collection[int]
+
+    def new_stop_matcher(self) -> StopMatcher:
+        return StopMatcher(self.table, self.stop)
+
+    def new_stream(self) -> TextStream:
+        return TextStream(self.table, self.stop, include_stop=self.include_stop, hidden=self.hidden)
 
 
 def _find_new(stop: str, text: str, seen: int) -> int:

@@ -1,13 +1,10 @@
-"""A model's tokenizer: its encoders, its chat template, and the tables that turn ids back into text."""
+"""A model's tokenizer: its encoders, and the tables that turn ids back into text."""
 
 from collections.abc import Collection, Sequence
 from functools import cached_property, lru_cache
-from hashlib import blake2b
 from pathlib import Path
 
 from logitd.errors import InvalidRequestError
-from logitd.tokenization.chat.literal import LiteralSpecials
-from logitd.tokenization.chat.template import ChatTemplates
 from logitd.tokenization.encoder import Encoder
 from logitd.tokenization.lengths import Length
 from logitd.tokenization.loading import load_tokenizer
@@ -19,39 +16,25 @@ _LONGEST_BAD_WORD = 256
 class Tokenizer:
     """Safe to share between threads.
 
-    `chat_template` is a template's text, in place of the model's. With `allow_missing`, a folder that has no tokenizer
-    gets one with an id per byte, which serves random weights.
+    With `allow_missing`, a folder that has no tokenizer gets one with an id per byte, which serves random weights.
     """
 
-    def __init__(
-        self,
-        folder: Path,
-        vocab_size: int,
-        *,
-        chat_template: str | None = None,
-        trust_special_tokens: bool = False,
-        allow_missing: bool = False,
-    ) -> None:
+    def __init__(self, folder: Path, vocab_size: int, *, allow_missing: bool = False) -> None:
         source, self.backend, start_ids, self._end_ids = load_tokenizer(Path(folder), allow_missing=allow_missing)
+        self._source = source
         self.vocab_size = vocab_size
         self.bos_token: str | None = source.bos_token
         self.eos_token: str | None = source.eos_token
         self.pad_token: str | None = source.pad_token
         self.eos_token_id: int | None = source.eos_token_id
         added = self.backend.get_added_tokens_decoder()
-        specials = {token.content: token_id for token_id, token in added.items() if token.special}
         self.added_ids: dict[str, int] = {token.content: i for i, token in added.items() if i < vocab_size}
-        self.special_ids = frozenset(token_id for token_id in specials.values() if token_id < vocab_size)
+        self.special_ids = frozenset(i for i, token in added.items() if token.special and i < vocab_size)
         self.token_bytes = read_token_bytes(self.backend, vocab_size)
         self.token_strings = [token_string(i, data) for i, data in enumerate(self.token_bytes)]
         self._drops_first_space = drops_first_space(self.backend, self.token_bytes)
         self._table_without = lru_cache(16)(self._make_table_without)
-
         self.raw = Encoder(self.backend, vocab_size, start_ids)  # For a prompt, in which special tokens count.
-        literal = None if trust_special_tokens else LiteralSpecials(self.raw, specials)
-        self.chat = ChatTemplates(source, chat_template, self.raw, literal)
-        decisive = (self.backend.to_str(), start_ids, source.special_tokens_map, source.chat_template, not literal)
-        self.digest = blake2b(repr(decisive).encode(errors="surrogatepass"), digest_size=16).hexdigest()
 
     @cached_property
     def mid_text(self) -> Encoder:
@@ -82,16 +65,6 @@ class Tokenizer:
             raise InvalidRequestError(f"Each of bad_words must have 1 to {_LONGEST_BAD_WORD} characters.", "bad_words")
         spellings = [*words, *(f" {word}" for word in words if not word[0].isspace())]
         return tuple(dict.fromkeys(tuple(i) for i, _ in self.mid_text.encode(spellings, Length("bad_words")) if i))
-
-    @property
-    def chat_template(self) -> str | None:
-        return self.chat.plain.text if self.chat.plain else None
-
-    @cached_property
-    def end_of_turn_id(self) -> int | None:
-        """The token with which the template closes an assistant's turn, or else the end of text."""
-        ids = self.encode(self.chat.plain.closing, add_special_tokens=False) if self.chat.plain else []
-        return next((token_id for token_id in ids if token_id in self.special_ids), self.eos_token_id)
 
     def _make_table_without(self, skipped: frozenset[int]) -> list[bytes]:
         table = self.token_bytes.copy()

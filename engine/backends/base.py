@@ -18,6 +18,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from logitd.engine.step import Controls
+
 # Raise this with any change that alters a result's bits, and record the golden digests again.
 ARITHMETIC_VERSION = 2
 
@@ -32,10 +34,10 @@ class Batch:
     token_ids: Tensor  # [rows]
     positions: Tensor  # [rows]
     slots: Tensor  # [rows] Where each row's key and value go.
-    lanes: Tensor  # [rows] Each row's sequence, as a row of `slot_table`.
+    seats: Tensor  # [rows] Each row's sequence, as a row of `slot_table`.
     tile_starts: Tensor  # [tiles]
     tile_sizes: Tensor  # [tiles] At most `Backend.tile_rows`; 0 for padding.
-    slot_table: Tensor  # [lanes, max_model_len] The slot of each position.
+    slot_table: Tensor  # [seats, max_model_len] The slot of each position.
 
 
 @dataclass(frozen=True)
@@ -76,16 +78,6 @@ class Summary(NamedTuple):
     rank: Tensor  # [rows] The target's, from 1. Ties go to the lower id, here and in `top_ids`.
     top_ids: Tensor  # [rows, k]
     top_logits: Tensor  # [rows, k]
-
-
-class Controls(NamedTuple):
-    """Per-row sampling settings, each [rows]."""
-
-    temperature: Tensor  # float32; 0 takes the largest logit and truncates nothing.
-    min_p: Tensor  # float32
-    top_k: Tensor  # int32; 0 is off.
-    top_p: Tensor  # float32; 1 is off.
-    uniform: Tensor  # float64 in [0, 1)
 
 
 class Backend(ABC):
@@ -161,7 +153,7 @@ class Backend(ABC):
         """`k` is 0 to V. A target of -1 stands for the best token."""
 
     @abstractmethod
-    def sample(self, logits: Tensor, controls: Controls) -> tuple[Tensor, Tensor]:
+    def sample(self, logits: Tensor, controls: Controls[Tensor]) -> tuple[Tensor, Tensor]:
         """Return each row's drawn id, and its cutoff: the kept tokens are those with `logit >= cutoff`.
 
         Weights are exp((logit - peak) / temperature). min_p, top_k and top_p truncate in that order, each

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear, rms_norm, silu
 
-from logitd.engine.backends.base import Attention, Backend, Batch, Controls, Linear, Summary
+from logitd.engine.backends.base import Attention, Backend, Batch, Linear, Summary
+from logitd.engine.step import Controls
 
 
 class ReferenceBackend(Backend):
@@ -37,7 +38,7 @@ class ReferenceBackend(Backend):
             if size:
                 rows = slice(start, start + size)
                 positions = batch.positions[rows]
-                slots = batch.slot_table[batch.lanes[start], : positions[-1] + 1]
+                slots = batch.slot_table[batch.seats[start], : positions[-1] + 1]
                 out[rows] = _attend_tile(queries[rows], positions, cache[:, slots].double(), layer).flatten(1)
 
     def summarize(self, logits: Tensor, targets: Tensor, k: int, *, entropy: bool = False) -> Summary:
@@ -55,7 +56,7 @@ class ReferenceBackend(Backend):
             top_logits=ordered[:, :k],
         )
 
-    def sample(self, logits: Tensor, controls: Controls) -> tuple[Tensor, Tensor]:
+    def sample(self, logits: Tensor, controls: Controls[Tensor]) -> tuple[Tensor, Tensor]:
         temperature, min_p, top_k, top_p, uniform = (column[:, None] for column in controls)
         ordered = logits.sort(descending=True).values
         peak = ordered[:, :1].double()

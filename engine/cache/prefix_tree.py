@@ -1,5 +1,6 @@
 """The cache's bookkeeping: which slot holds which token after which prefix, and which slots may be reused."""
 
+from collections.abc import Iterable
 from hashlib import blake2b
 
 import numpy as np
@@ -7,10 +8,22 @@ from numpy.typing import NDArray
 
 Slots = NDArray[np.int32]
 
+_NO_SLOTS, _NO_STAMPS = np.empty(0, np.int32), np.empty(0, np.int64)
+
 
 def root_of(salt: str) -> int:
     """The parent of a first token. Roots are negative, so they never collide with slots."""
     return -1 - int.from_bytes(blake2b(salt.encode(errors="surrogatepass"), digest_size=16).digest())
+
+
+class Bookmark:
+    """How far one list of tokens was last matched, so that the walk need not start again."""
+
+    __slots__ = ("slots", "stamps")
+
+    def __init__(self) -> None:
+        self.slots: Slots = _NO_SLOTS
+        self.stamps: NDArray[np.int64] = _NO_STAMPS
 
 
 class PrefixTree:
@@ -29,6 +42,7 @@ class PrefixTree:
         self._holders = np.zeros(capacity + 1, np.int32)
         self._recency = np.zeros(capacity + 1, np.int64)  # 0 unless the slot is cached.
         self._clock = 0
+        self._stamps = np.zeros(capacity + 1, np.int64)  # Counts each slot's evictions.
         self._children: dict[int, int] = {}  # By edge: parent << 32 | token.
         self._edges = [0] * (capacity + 1)
 
@@ -36,7 +50,7 @@ class PrefixTree:
     def available(self) -> int:
         return self.capacity - self.held
 
-    def match(self, parent: int, tokens: list[int]) -> Slots:
+    def match(self, parent: int, tokens: Iterable[int]) -> Slots:
         """The slots of the longest start of `tokens` that already follows `parent`."""
         path, child = [], self._children.get
         for token in tokens:
@@ -44,6 +58,17 @@ class PrefixTree:
                 break
             path.append(parent)
         return np.array(path, np.int32)
+
+    def follow(self, mark: Bookmark, parent: int, tokens: list[int]) -> Slots:
+        """`match`, for tokens that were matched with this bookmark before, or for more of them."""
+        # A node outlives none of its ancestors, so the last one vouches for all.
+        if len(mark.slots) and self._stamps[mark.slots[-1]] != mark.stamps[-1]:
+            kept = np.count_nonzero(self._stamps[mark.slots] == mark.stamps)
+            mark.slots, mark.stamps = mark.slots[:kept], mark.stamps[:kept]
+        rest = map(tokens.__getitem__, range(len(mark.slots), len(tokens)))
+        if len(more := self.match(int(mark.slots[-1]) if len(mark.slots) else parent, rest)):
+            mark.slots, mark.stamps = np.append(mark.slots, more), np.append(mark.stamps, self._stamps[more])
+        return mark.slots
 
     def unheld(self, slots: Slots) -> int:
         return len(slots) - int(np.count_nonzero(self._holders[slots]))
@@ -88,17 +113,26 @@ class PrefixTree:
         slots = np.flatnonzero(self._recency).astype(np.int32)
         if count < len(slots):
             slots = np.sort(slots[np.argpartition(self._recency[slots], count)[:count]])
-        self._unlink(slots)
-
-    def evict_path(self, path: Slots) -> None:
-        """Free the cached end of a path that has no cached branches."""
-        self._unlink(path[self._holders[path] == 0])
-
-    def _unlink(self, slots: Slots) -> None:
         for slot in slots.tolist():
             del self._children[self._edges[slot]]
         self._recency[slots] = 0
+        self._stamps[slots] += 1
         self._push_free(slots)
+
+    def check_integrity(self, paths: list[Slots]) -> None:
+        """Raise AssertionError unless every slot is in one state, given all the paths that sequences hold."""
+        holders = np.bincount(np.concatenate([_NO_SLOTS, *paths]), minlength=self.capacity + 1)
+        held, cached = np.flatnonzero(holders).tolist(), np.flatnonzero(self._recency).tolist()
+        assert (holders == self._holders).all() and self.held == len(held)
+        assert sorted(held + cached + self._free_stack[: self.free].tolist()) == list(range(1, self.capacity + 1))
+        linked = set(self._children.values())
+        assert len(linked) == len(self._children) and set(cached) <= linked <= {*held, *cached}
+        for edge, slot in self._children.items():
+            parent = edge >> 32
+            assert edge == self._edges[slot]
+            assert parent < 0 or (
+                parent in linked and (holders[parent] or self._recency[parent] > self._recency[slot] > 0)
+            )
 
     def _push_free(self, slots: Slots) -> None:
         self._free_stack[self.free : self.free + len(slots)] = slots[::-1]

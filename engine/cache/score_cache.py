@@ -14,7 +14,7 @@ Keys = NDArray[np.int32]
 class ScoreCache:
     """Two rows per slot: its own token's (the key is the slot), and that of the best token to follow it.
 
-    Rows are claimed when a step is planned, and written and read when it is committed. Steps commit in order,
+    Rows are claimed when a step is scheduled, and written and read when it is committed. Steps commit in order,
     so whoever finds a row claimed can read it with its own step, though the row may not be computed yet.
     """
 

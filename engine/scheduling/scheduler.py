@@ -1,239 +1,322 @@
-"""Decides what each step computes, under one token budget, and applies its results. It sees only integers."""
+"""Decides what each step computes, under one budget, and applies its results."""
 
 import logging
-import time
-from collections import Counter, deque
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from itertools import count
+from typing import NamedTuple
 
 import numpy as np
 
-from logitd.engine.cache.prefix_tree import PrefixTree, Slots, root_of
+from logitd.engine.cache.prefix_tree import PrefixTree, root_of
 from logitd.engine.cache.score_cache import ScoreCache
-from logitd.engine.head_planner import HeadPlanner
-from logitd.engine.lanes import Lanes
-from logitd.engine.plan import Plan
+from logitd.engine.cache.slot_tables import SlotTables
+from logitd.engine.request import Request
+from logitd.engine.scheduling.capacity import Capacity
+from logitd.engine.scheduling.policy import Line, Policy
+from logitd.engine.scheduling.recovery import Recovery
+from logitd.engine.scheduling.seating import Seating
+from logitd.engine.scheduling.sequences import ActiveRequest, Sequence, Status
+from logitd.engine.scheduling.step_builder import Ledger, StepBuilder
 from logitd.engine.scores import ScoreSpec
-from logitd.engine.sequence import Sequence
-from logitd.engine.task import EngineStats, Task, Update
+from logitd.engine.step import Step, StepResult
+from logitd.engine.updates import EngineStats, FinishReason, Update, WeightsId
 from logitd.errors import LogitdError
 
 logger = logging.getLogger(__name__)
 
+_MOST_REFUSALS = 4  # In one line and step. Each costs a search for room.
 
-@dataclass(frozen=True)
-class Capacity:
-    vocab_size: int
-    max_model_len: int
-    sequences: int
-    batched_tokens: int  # A row of the model and a prompt row of the head each count as one.
-    cache_slots: int  # At least max_model_len, so the oldest sequence can always finish.
+
+class Scheduled(NamedTuple):
+    step: Step
+    ledger: Ledger
 
 
 class Scheduler:
-    """`plan` may run once more before the last plan's `commit`, so that the device never waits for the host."""
+    """`schedule` may run once more before the last step's `commit`, so that the device never waits for the host."""
 
-    def __init__(self, capacity: Capacity, *, prefix_caching: bool) -> None:
+    def __init__(self, capacity: Capacity, weights: WeightsId, *, prefix_caching: bool) -> None:
         self.capacity = capacity
-        self.tree = PrefixTree(capacity.cache_slots)
-        self.weight_version = 0
-        self.updates: list[Update] = []  # For the engine to take and deliver.
-        self._scores = ScoreCache(capacity.cache_slots, capacity.vocab_size)
-        self._lanes = Lanes(capacity.sequences, capacity.max_model_len, self.tree, self._scores, prefix_caching)
-        self._private_roots = None if prefix_caching else count()
-        self._sequences: dict[Task, Sequence] = {}
-        self._waiting: deque[Sequence] = deque()  # Oldest first; finished ones are dropped on reaching the front.
-        self._running: dict[Sequence, None] = {}  # An ordered set, oldest first.
+        self.requests: dict[Request, ActiveRequest] = {}  # The unfinished ones.
+        self._weights = weights
+        self._updates: list[Update] = []
         self._totals = Counter[str]()
-
-    @property
-    def tasks(self) -> list[Task]:
-        return list(self._sequences)
-
-    @property
-    def idle(self) -> bool:
-        return not self._sequences
+        self._tree = PrefixTree(capacity.cache_slots)
+        self._scores = ScoreCache(capacity.cache_slots, capacity.vocab_size)
+        self._tables = SlotTables(capacity.seats, capacity.max_model_len, self._tree, self._scores)
+        self._policy = Policy(capacity.step_rows)
+        self._seating = Seating(self._tree, self._tables, self._policy, self._totals)
+        self._recovery = Recovery()
+        self._private_roots = None if prefix_caching else count()
+        self._unfinished = 0  # Sequences.
+        self._step = 0
+        self._last_step_was_cut = False
+        self._failures: dict[ActiveRequest, Exception] = {}
 
     @property
     def needs_results(self) -> bool:
-        """Whether the next plan depends on tokens that are still on the device."""
-        return any(sequence.shaper and sequence.shaper.needs_history for sequence in self._running)
+        """Whether the next step depends on this one's outcome."""
+        histories = (active.edits and active.edits.needs_history for active in self._seating.requests)
+        return bool(self._recovery.on_trial or any(histories))
 
-    def stats(self, held_back: int) -> EngineStats:
-        tree, running = self.tree, len(self._running)
-        waiting = held_back + len(self._sequences) - running
+    def stats(self, held_back: int = 0) -> EngineStats:
+        tree, running = self._tree, len(self._seating.running)
+        waiting = held_back + self._unfinished - running
         return EngineStats(waiting, running, tree.capacity, tree.held, tree.available - tree.free, **self._totals)
 
-    def add(self, tasks: list[Task]) -> None:
-        # Without prefix caching, only tasks that were submitted together share their work.
+    def take_updates(self) -> list[Update]:
+        updates, self._updates = self._updates, []
+        return updates
+
+    def add(self, request: Request) -> None:
+        # Without prefix caching, only the sequences of one request share their work.
         private = "" if self._private_roots is None else f"{next(self._private_roots)} "
-        for task in tasks:
-            sequence = Sequence(task, root_of(private + task.cache_salt), self.capacity.vocab_size)
-            self._sequences[task] = sequence
-            self._waiting.append(sequence)
+        active = ActiveRequest(request, root_of(private + request.cache_salt), self.capacity.vocab_size)
+        self.requests[request] = active
+        self._unfinished += len(request.sequences)
+        self._policy.add(active, self._work(active))
 
-    def abort(self, tasks: Iterable[Task]) -> None:
-        for task in tasks:
-            if sequence := self._sequences.get(task):
-                self._emit(sequence, Update(task, None, b"", "abort"))
-        if self.idle:
-            self._waiting.clear()  # No plan will come to drop them, and a task can hold large results.
+    def end(self, request: Request, reason: FinishReason, cause: Exception | None = None) -> None:
+        """Abort or fail what is unfinished of a request."""
+        if active := self.requests.get(request):
+            for sequence in list(active.unfinished):
+                self._emit(sequence, None, b"", reason, cause)
 
-    def plan(self) -> Plan | None:
-        """Serve decoding sequences, then the rest from the oldest, then newcomers."""
-        plan = Plan()
-        head = HeadPlanner(plan, self._lanes, self._scores)
-        failures: list[tuple[Sequence, Exception]] = []
-        budget = self.capacity.batched_tokens
-        if decoding := self._make_room_to_decode():
-            plan.decode_lanes, plan.decode_positions, plan.decode_slots = self._lanes.extend_decoding(decoding)
-            plan.sequences += decoding
-            budget -= len(decoding)
-        for sequence in decoding:
-            try:
-                head.draw(sequence)
-            except Exception as error:
-                failures.append((sequence, error))
-        behind = deque(sequence for sequence in self._running if not (sequence.decoding or sequence.closing))
-        while budget > 0 and (turn := self._next_turn(behind)):
-            try:
-                budget = self._advance(*turn, plan, head, budget)
-            except Exception as error:
-                failures.append((turn[0], error))
-        head.finish()
-        # Only now may slots be released: a slot must not be handed out twice within one plan.
-        for sequence, failure in failures:
-            self._fail(sequence, failure)
-        if not plan.sequences:
+    def last_updates(self, others: Iterable[Request], error: Exception) -> Iterator[Update]:
+        """The updates that would fail every sequence that its caller still waits for, those of `others` too."""
+        open_sequences = {request: range(len(request.sequences)) for request in others} | {
+            request: [*(update.sequence for update in active.held), *(s.index for s in active.unfinished)]
+            for request, active in self.requests.items()
+        }
+        for request, indices in open_sequences.items():
+            yield from (Update(request, index, self._weights, None, None, b"", "error", error) for index in indices)
+
+    def schedule(self) -> Scheduled | None:
+        """Return None if nothing can run before a commit, or before a grammar is ready."""
+        self._step += 1
+        self._end_trials()
+        seating, rows = self._seating, self.capacity.step_rows
+        may_decode = seating.make_room_to_decode(self._step)
+        decoding = [sequence for sequence in seating.running if sequence.status is Status.DECODING and may_decode]
+        # Decoding goes first, but leaves prompts half of the step. An odd row goes to each in turn.
+        budget = max(rows - len(decoding), (rows + self._step % 2) // 2)
+        builder = StepBuilder(budget, self.capacity, self._tables, self._scores)
+        self._schedule_prompts(builder)
+        self._schedule_decoding(
+            builder, [s for s in decoding if s.status is Status.DECODING and s.last_step < self._step]
+        )
+        step = builder.finish(seating.controls)
+        # Only now may this step's sequences release slots: a slot must not be handed out twice within one step.
+        while self._failures:
+            self._fail(*self._failures.popitem())
+        if not builder.ledger.sequences:
             return None
-        head_rows = sum(len(job.slots) for job in plan.jobs)
-        self._totals.update(steps=1, forward_rows=plan.forward_rows, head_rows=head_rows)
-        return plan
+        head_rows = sum(len(part.slots) for part in step.head)
+        self._totals.update(steps=1, forward_rows=builder.forward_rows, head_rows=head_rows)
+        return Scheduled(step, builder.ledger)
 
-    def commit(self, plan: Plan) -> None:
-        """Apply a plan whose jobs have been filled."""
-        for keys, rows in plan.cache_writes:
-            self._scores.write(keys, rows)
-        for keys, rows in plan.cache_reads:
-            self._scores.read(keys, rows)
-        for sequences, job in plan.drawn:
-            records, size = (b"", 0) if job.out is None else (job.out.tobytes(), job.out.itemsize)
-            for index, (sequence, token_id) in enumerate(zip(sequences, job.token_ids.tolist(), strict=True)):
+    def commit(self, ledger: Ledger, result: StepResult) -> None:
+        for index, target in ledger.prompt_rows:
+            target.view(np.uint8)[:] = np.asarray(result[index].rows).view(np.uint8)
+        for index, keys in ledger.cache_writes:
+            self._scores.write(keys, np.asarray(result[index].rows))
+        for keys, target in ledger.cache_reads:
+            self._scores.read(keys, target)
+        for index, sequences in ledger.drawn:
+            token_ids, rows = result[index]
+            records, size = (b"", 0) if rows is None else (rows.tobytes(), rows.itemsize)
+            for place, (sequence, token_id) in enumerate(zip(sequences, token_ids.tolist(), strict=True)):
                 sequence.unread -= 1
-                self._accept(sequence, token_id, records[index * size : (index + 1) * size])
-        for sequence, best in plan.closing:
+                self._accept(sequence, token_id, records[place * size : (place + 1) * size])
+        for sequence, best in ledger.closing:
             if best is not None:
-                spec = sequence.task.scores
+                spec = sequence.owner.request.scores
                 rows = np.empty(1, (spec or ScoreSpec()).dtype)
                 self._scores.read(best, rows)
                 self._accept(sequence, int(rows["token_id"][0]), rows.tobytes() if spec else b"")
-            elif not sequence.finished:
-                self._emit(sequence, Update(sequence.task, None, b"", "length"))
+            elif sequence.status is not Status.FINISHED:
+                self._emit(sequence, None, b"", "length")
 
-    def restart(self) -> None:
-        """Drop all cached and planned work. Unfinished sequences keep their tokens, and are computed again."""
-        for sequence in reversed(list(self._running)):
-            self._requeue(sequence)
-        for sequence in self._waiting:
-            sequence.rewind()
-        self.tree.evict(self.tree.capacity)
+    def recover(self, failed: list[Ledger], error: Exception) -> None:
+        """Go on after these steps, which are all that were uncommitted, have failed."""
+        culprit = self._recovery.blame(sequence for ledger in failed for sequence in ledger.sequences)
+        self._restart()
+        if culprit:
+            self._fail(culprit, error)
 
-    def recover(self, plans: list[Plan], error: Exception) -> None:
-        """After a failed step, retry its sequences one suspect at a time, so that only the culprit fails."""
-        involved = {sequence for plan in plans for sequence in plan.sequences if not sequence.finished}
-        culprits = [sequence for sequence in involved if sequence.suspect or len(involved) == 1]
-        self.restart()
-        for sequence in culprits:
-            self._fail(sequence, error)
-        for sequence in () if culprits else involved:
-            sequence.suspect = True
+    def change_weights(self, weights: WeightsId) -> None:
+        """No step may be uncommitted. Sequences keep their tokens, and are computed again."""
+        self._weights = weights
+        self._restart()
+        for active in [active for active in self.requests.values() if active.held]:
+            active.held.clear()
+            updates = len(self._updates)
+            self.end(active.request, "abort")
+            del self._updates[updates:]
+            self.add(active.request)
 
-    def _make_room_to_decode(self) -> list[Sequence]:
-        decoding = [sequence for sequence in self._running if sequence.decoding and not sequence.closing]
-        del decoding[self.capacity.batched_tokens :]
-        while len(decoding) > self.tree.available:
-            youngest = next(reversed(self._running))
-            if youngest.closing:
-                return []  # Its slots come back with the next commit.
-            if youngest is decoding[-1]:
-                decoding.pop()
-            self._requeue(youngest)
-            self._totals["preemptions"] += 1
-        return decoding
+    def reset_cache(self) -> None:
+        self._tree.evict(self._tree.capacity)
 
-    def _next_turn(self, behind: deque[Sequence]) -> tuple[Sequence, Slots] | None:
-        """The next sequence to advance, and the slots that it can reuse."""
-        if behind:
-            sequence = behind.popleft()
-            return sequence, self._lanes.match(sequence)
-        while self._waiting and self._waiting[0].finished:
-            self._waiting.popleft()
-        if not (self._waiting and self._lanes.free):
-            return None
-        sequence = self._waiting[0]
-        # Nobody enters behind a suspect, which would take the blame for the newcomer's failure.
-        if sequence.unread or (self._running and next(reversed(self._running)).suspect):
-            return None
-        matched = self._lanes.match(sequence)
-        # Leave a slot for each running sequence, or the newcomer would be preempted at once.
-        needed = len(sequence.tokens) - len(matched) + self.tree.unheld(matched)
-        if needed + len(self._running) > self.tree.available:
-            return None
-        self._running[self._waiting.popleft()] = None
-        self._lanes.enter(sequence)
-        task = sequence.task
-        if task.scheduled_at is None:
-            task.scheduled_at, task.cached_tokens = time.time(), len(matched)
-            self._totals.update(prompt_tokens=len(task.prompt), cached_tokens=len(matched))
-        return sequence, matched
+    def check_integrity(self) -> None:
+        """Raise AssertionError unless all the books agree. It is slow, and meant for tests."""
+        running = self._seating.running
+        self._tree.check_integrity([self._tables.path(seat) for seat in running.values()])
+        seats = [seat.index for seat in running.values()] + self._tables.free_seats
+        assert sorted(seats) == list(range(self.capacity.seats))
+        assert self._unfinished == sum(len(active.unfinished) for active in self.requests.values())
+        assert self._seating.spare_slots >= 0
+        for active in self.requests.values():
+            assert sorted(s.index for s in (*active.waiting, *active.seated)) == [s.index for s in active.unfinished]
+            assert all(sequence.status is Status.WAITING and not sequence.seat for sequence in active.waiting)
+            assert all((s.status is Status.PREFILLING) == (s in active.prefilling) for s in active.seated)
+        for sequence, seat in running.items():
+            assert sequence in sequence.owner.seated and sequence.owner in self._seating.requests
+            linked = self._tree.match(seat.root, sequence.tokens(0, seat.linked))
+            assert linked.tolist() == self._tables.path(seat)[: seat.linked].tolist()
 
-    def _advance(self, sequence: Sequence, matched: Slots, plan: Plan, head: HeadPlanner, budget: int) -> int:
-        """Close what the budget allows of a sequence's gaps. Nobody overtakes one that is left behind."""
-        before = sequence.computed, sequence.scored
-        sequence.allocate_prompt_rows()
-        if len(matched):
-            plan.chunks.append(self._lanes.reuse(sequence, matched))
-        if new := min(len(sequence.tokens) - sequence.computed, budget, self.tree.available):
-            plan.chunks.append(self._lanes.extend(sequence, new))
-            budget -= new
-        # The head costs about the same to start as the model does, so its rows may overdraw the budget to share a step.
-        budget -= head.score_prompt(sequence, budget + new)
-        caught_up = sequence.computed == len(sequence.tokens) and sequence.scored >= len(sequence.task.prompt)
-        if caught_up or before != (sequence.computed, sequence.scored):
-            plan.sequences.append(sequence)
-        if not caught_up:
-            return 0
-        head_rows = head.follow_prompt(sequence)
-        return budget if new else budget - head_rows
+    def _work(self, active: ActiveRequest) -> int:
+        """About what a new request's prompts will cost, in rows."""
+        capacity, inputs = self.capacity, active.request.sequences
+        contexts = {id(given.prompt.context): len(given.prompt.context) for given in inputs}
+        tokens = sum(contexts.values()) + sum(len(given.prompt.own) for given in inputs)
+        first = active.waiting[0]
+        tokens -= len(self._tree.follow(first.context_mark, active.root, first.input.prompt.context))
+        uncached = [
+            (given, spec) for given in inputs if (spec := given.prompt_scores) and not self._scores.covers(spec)
+        ]
+        entries = sum(given.prompt_rows * (1 + spec.k + spec.selected) for given, spec in uncached)
+        head_rows = max(
+            sum(given.prompt_rows for given, _ in uncached), entries * capacity.step_rows // capacity.step_entries
+        )
+        # Many samples are large too, however short their prompt: they can keep others from the seats.
+        return max(tokens, head_rows, 2 * len(inputs) * capacity.step_rows // max(capacity.seats, 2))
+
+    def _schedule_prompts(self, builder: StepBuilder) -> None:
+        lines = self._policy.lines()
+        if on_trial := self._recovery.on_trial:
+            lines = iter([Line(False, [on_trial])])
+        start, may_cut, self._last_step_was_cut = builder.budget, not self._last_step_was_cut, False
+        for line in lines:
+            # A little work for small requests is not made to wait for a step's worth of a large one's.
+            if line.large and may_cut and builder.ledger.sequences and builder.budget > start * 3 // 4:
+                self._last_step_was_cut = True
+                return
+            refusals = 0
+            for active in line.requests:
+                if builder.budget <= 0:
+                    return
+                if active.prefilling or refusals < _MOST_REFUSALS:
+                    # Only a brief request may pass one that waits for room, since it gives the room straight back.
+                    passing = refusals or (not on_trial and self._policy.overdue not in (None, active))
+                    may_enter = refusals < _MOST_REFUSALS and (not passing or self._policy.is_brief(active))
+                    refusals += not self._serve(active, builder, may_enter)
+
+    def _serve(self, active: ActiveRequest, builder: StepBuilder, may_enter: bool) -> bool:
+        """Give a request's prompts what they can use of the step. Return False if one of them found no room."""
+        seating, before = self._seating, (builder.budget - builder.entry_work, len(builder.ledger.sequences))
+        turns, caught_up, refused = [s for s in active.prefilling if s.last_step < self._step], True, False
+        try:
+            while builder.budget > 0 and (turns or (caught_up and active.waiting)):
+                if turns:
+                    matched = seating.match(sequence := turns.pop(0))
+                elif not may_enter or (found := seating.admit(sequence := active.waiting[0], self._step)) is None:
+                    refused = True
+                    break
+                else:
+                    matched = found
+                seat = seating.running[sequence]
+                progress = (seat.length, sequence.scored)
+                self._enter_step(builder, sequence)
+                if builder.prefill(sequence, seat, matched):
+                    seating.end_prefill(sequence)
+                else:
+                    caught_up = False
+                    if progress == (seat.length, sequence.scored):
+                        builder.ledger.sequences.pop()
+        except Exception as error:
+            self._failures[active] = error
+        if len(builder.ledger.sequences) > before[1]:
+            self._policy.served(active, before[0] - (builder.budget - builder.entry_work))
+        self._policy.update(active)
+        return not refused
+
+    def _schedule_decoding(self, builder: StepBuilder, sequences: list[Sequence]) -> None:
+        sequences = [sequence for sequence in sequences if sequence.ready]
+        if len(sequences) > (room := self.capacity.step_rows - builder.forward_rows):
+            sequences = sorted(sequences, key=lambda sequence: sequence.last_step)[:room]
+        builder.decode(sequences)
+        for sequence in sequences:
+            self._enter_step(builder, sequence)
+            try:
+                builder.draw(sequence)
+            except Exception as error:
+                self._failures[sequence.owner] = error
+        for active in {sequence.owner for sequence in sequences}:
+            self._policy.served(active)
+
+    def _enter_step(self, builder: StepBuilder, sequence: Sequence) -> None:
+        sequence.last_step = self._step
+        builder.ledger.sequences.append(sequence)
+
+    def _end_trials(self) -> None:
+        while acquitted := self._recovery.acquit():
+            if self._recovery.on_trial:  # It makes way for the next suspect.
+                for sequence in list(reversed(acquitted.seated)):
+                    self._seating.requeue(sequence)
+
+    def _restart(self) -> None:
+        """Drop all cached and scheduled work."""
+        for sequence in list(reversed(self._seating.running)):
+            self._seating.requeue(sequence)
+        for active in self.requests.values():
+            for sequence in active.waiting:
+                sequence.rewind()
+        self.reset_cache()
 
     def _accept(self, sequence: Sequence, token_id: int, row: bytes) -> None:
-        if sequence.finished:
+        if sequence.status is Status.FINISHED:
             return  # It stopped or was aborted after this step had been launched.
         try:
-            update = sequence.accept(token_id, row, self.weight_version)
+            reason, cause = sequence.accept(token_id)
         except Exception as error:
-            self._fail(sequence, error)
+            self._fail(sequence.owner, error)
         else:
             self._totals["generated_tokens"] += 1
-            self._emit(sequence, update)
+            self._emit(sequence, token_id, row, reason, cause)
 
-    def _fail(self, sequence: Sequence, error: Exception) -> None:
+    def _fail(self, active: ActiveRequest, error: Exception) -> None:
         if not isinstance(error, LogitdError):
             logger.error("A request failed in the engine.", exc_info=error)
-        sequence.task.error = error
-        self._emit(sequence, Update(sequence.task, None, b"", "error"))
+        self.end(active.request, "error", error)
 
-    def _emit(self, sequence: Sequence, update: Update) -> None:
-        self.updates.append(update)
-        if update.finish_reason:
-            sequence.finished = True
-            del self._sequences[sequence.task]
-            if sequence in self._running:
-                del self._running[sequence]
-                self._lanes.leave(sequence)
+    def _emit(
+        self, sequence: Sequence, token_id: int | None, row: bytes, reason: FinishReason | None, cause: object = None
+    ) -> None:
+        active, opening = sequence.owner, None
+        if len(sequence.output) == (token_id is not None):
+            opening = sequence.opening(whole=reason not in ("abort", "error"))
+        update = Update(active.request, sequence.index, self._weights, opening, token_id, row, reason, cause)
+        (active.held if active.scores_only else self._updates).append(update)
+        if reason:
+            self._finish(sequence)
 
-    def _requeue(self, sequence: Sequence) -> None:
-        del self._running[sequence]
-        self._lanes.leave(sequence)
-        self._waiting.appendleft(sequence)
+    def _finish(self, sequence: Sequence) -> None:
+        active = sequence.owner
+        if sequence.seat:
+            self._seating.unseat(sequence)
+        else:
+            active.waiting.remove(sequence)
+        sequence.status, sequence.edits = Status.FINISHED, None
+        self._unfinished -= 1
+        del active.unfinished[sequence]
+        if active.unfinished:
+            self._policy.update(active)
+            return
+        self._updates += active.held
+        self._policy.remove(active)
+        self._recovery.forget(active)
+        del self.requests[active.request]
+        if self._private_roots and self._unfinished == len(self._seating.running):
+            self.reset_cache()  # No preempted sequence is left that could use it.

@@ -59,7 +59,7 @@ class Encoder:
         self._strings = np.array(tokenizer.token_strings, object)
 
     def result(self, head: Row, scoring: Scoring) -> list[Row]:
-        request, head = scoring.request, _with_text_id(head)
+        params, head = scoring.params, _with_text_id(head)
         return [
             head
             | {
@@ -69,11 +69,11 @@ class Encoder:
                 "logprob": result.logprob,
                 "probability": result.probability,
                 "is_greedy": result.is_greedy,
-                "tokens": self._strings[result.rows["token_id"]] if request.include_logprobs_decode_token else None,
+                "tokens": self._strings[result.rows["token_id"]] if params.include_logprobs_decode_token else None,
                 "token_ids": result.rows["token_id"],
                 "logprobs": result.rows["logprob"],
                 "ranks": result.rows["rank"],
-                "entropy": result.rows["entropy"] if request.return_entropy else None,
+                "entropy": result.rows["entropy"] if params.return_entropy else None,
                 "top_token_ids": result.rows["top_ids"],
                 "top_logprobs": result.rows["top_logprobs"],
                 "selected_logprobs": result.rows["selected_logprobs"],

@@ -3,7 +3,7 @@
 import fcntl
 import os
 import sys
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, closing, redirect_stdout
 from itertools import chain
 from pathlib import Path
@@ -22,17 +22,24 @@ from logitd.frontend.limits import Limits
 # The settings that change a result. The others may differ between a run and its resumption.
 _DECISIVE = {"model", "revision", "load_format", "dtype", "chat_template", "trust_special_tokens"}
 
+# Scores lines somewhere other than in this process. The flag says whether to encode them for Parquet.
+RemoteScorer = Callable[[Iterator[Line], EngineConfig, Limits, bool], Iterator[Record]]
 
-def score_file(settings: ScoreSettings, config: EngineConfig, limits: Limits) -> int:
+
+def score_file(
+    settings: ScoreSettings, config: EngineConfig, limits: Limits, remote: RemoteScorer | None = None
+) -> int:
     """Return the exit status, which is 1 when every line of the output failed."""
     try:
         with ExitStack() as stack:
-            return _score(settings, config, limits, stack)
+            return _score(settings, config, limits, remote, stack)
     except OSError as error:
         raise LogitdError(f"{error.filename or settings.destination}: {error.strerror or error}") from None
 
 
-def _score(settings: ScoreSettings, config: EngineConfig, limits: Limits, stack: ExitStack) -> int:
+def _score(
+    settings: ScoreSettings, config: EngineConfig, limits: Limits, remote: RemoteScorer | None, stack: ExitStack
+) -> int:
     file = stack.enter_context(open_input(settings.file))
     lines = read_lines(file, config.model_dump_json(include=_DECISIVE).encode())
     writer = stack.enter_context(closing(_open_writer(settings, stack)))
@@ -40,7 +47,7 @@ def _score(settings: ScoreSettings, config: EngineConfig, limits: Limits, stack:
     tally = check_output(output, writer.marks(), lines)
     if first := next(lines, None):
         opening = f"Resumed after line {tally.last.number}. " if tally.last else ""
-        records = stack.enter_context(closing(_records(chain([first], lines), tally, settings, config, limits)))
+        records = stack.enter_context(closing(_records(chain([first], lines), tally, settings, config, limits, remote)))
         _write(records, writer, tally, os.fstat(file.fileno()).st_size)
     elif writer.cut_at is not None:
         raise StartupError(f"{output} ends in part of a record that the input has no line for; {START_AGAIN}")
@@ -64,12 +71,15 @@ def _write(records: Iterator[Record], writer: jsonl.Writer | parquet.Writer, tal
 
 
 def _records(
-    lines: Iterator[Line], tally: Tally, settings: ScoreSettings, config: EngineConfig, limits: Limits
+    lines: Iterator[Line],
+    tally: Tally,
+    settings: ScoreSettings,
+    config: EngineConfig,
+    limits: Limits,
+    remote: RemoteScorer | None,
 ) -> Generator[Record, None, None]:
-    if settings.ray_workers:
-        from logitd.cluster.data import score_on_ray
-
-        yield from score_on_ray(lines, settings.ray_workers, config, limits, settings.parquet)
+    if remote:
+        yield from remote(lines, config, limits, settings.parquet)
     else:
         from logitd.batch.scorer import Scorer  # Loads torch, which mistakes in the paths need not wait for.
 

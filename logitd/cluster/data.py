@@ -39,7 +39,7 @@ class _Worker:
 
 
 def score_on_ray(
-    lines: Iterator[Line], workers: int, config: EngineConfig, limits: Limits, as_parquet: bool
+    workers: int, lines: Iterator[Line], config: EngineConfig, limits: Limits, as_parquet: bool
 ) -> Iterator[Record]:
     resources = worker_resources(workers, config)
     context = ray.data.DataContext.get_current()

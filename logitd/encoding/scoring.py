@@ -6,7 +6,8 @@ from logitd.encoding.kernel import FLOOR
 from logitd.encoding.logprobs import Json, LogprobWriter
 from logitd.encoding.rows import TokenTable
 from logitd.frontend.job import Job
-from logitd.frontend.scoring import Continuation, Scoring
+from logitd.frontend.outputs import Score
+from logitd.frontend.scoring import Scoring
 
 
 def usage(job: Job, completion_tokens: int = 0) -> Json:
@@ -21,10 +22,10 @@ def usage(job: Job, completion_tokens: int = 0) -> Json:
 
 def score_reply(scoring: Scoring, table: TokenTable) -> Json:
     """Return a finished job's reply, ready for `Document`."""
-    request = scoring.request
-    writer = LogprobWriter(table, packed=request.packed, entropy=request.return_entropy)
+    params = scoring.params
+    writer = LogprobWriter(table, packed=params.packed, entropy=params.return_entropy)
 
-    def result(continuation: Continuation) -> Json:
+    def result(continuation: Score) -> Json:
         fields = {
             # A long text may truly sum to less than the floor, so only -inf is raised to it.
             "logprob": FLOOR if continuation.logprob == -math.inf else continuation.logprob,
@@ -32,11 +33,11 @@ def score_reply(scoring: Scoring, table: TokenTable) -> Json:
             "is_greedy": continuation.is_greedy,
             **writer.arrays(continuation.rows),
         }
-        if request.include_logprobs_decode_token:
+        if params.include_logprobs_decode_token:
             fields["tokens"] = writer.tokens(continuation.rows)
         return fields
 
     items = [
         {"context_tokens": item.context_tokens, "results": [*map(result, item.results)]} for item in scoring.read()
     ]
-    return {**(items[0] if request.items is None else {"items": items}), "usage": usage(scoring)}
+    return {**(items[0] if params.items is None else {"items": items}), "usage": usage(scoring)}

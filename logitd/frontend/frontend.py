@@ -1,30 +1,32 @@
-"""Requests become jobs. Every mistake of the caller's is found here, before any task is submitted."""
+"""Requests become jobs. Every mistake of the caller's is found here, before the engine sees anything."""
 
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from logitd.engine.config import EngineConfig
+from logitd.engine.engine import Engine
+from logitd.engine.request import Request, Sampling, SequenceInput
 from logitd.engine.scores import ScoreSpec
-from logitd.engine.task import Sampling
+from logitd.engine.updates import WeightsId
 from logitd.errors import InvalidRequestError, StartupError
-from logitd.frontend.generation import Generation
+from logitd.frontend.generation import Generation, Source
 from logitd.frontend.inputs import Inputs, as_list, split_prompts
-from logitd.frontend.job import Prompt
-from logitd.frontend.limits import Limits
+from logitd.frontend.job import Prompt, fingerprint
+from logitd.frontend.limits import Limits, check_logprobs_enabled
 from logitd.frontend.model_defaults import end_token_ids, sampling_defaults
 from logitd.frontend.params import ChatOptions, GenerationParams
-from logitd.frontend.reporting import Reporting
-from logitd.frontend.scoring import ScoreRequest, Scoring
+from logitd.frontend.reporting import Reporting, count_spec
+from logitd.frontend.score_inputs import ScoreInputs
+from logitd.frontend.score_params import ScoreParams
+from logitd.frontend.scoring import Scoring
 from logitd.tokenization.chat.formats import OutputFormat
 from logitd.tokenization.chat.reply import ReplyRules, RuleMaker
+from logitd.tokenization.chat.tokenizer import ChatTokenizer
 from logitd.tokenization.chat.tools import Tools
-from logitd.tokenization.text import StopMatcher
-from logitd.tokenization.tokenizer import Tokenizer
-
-if TYPE_CHECKING:
-    from logitd.engine.engine import Engine
+from logitd.tokenization.text import ReplyText
 
 _FORMAT_FIELDS = (
     "response_format",
@@ -36,13 +38,13 @@ _FORMAT_FIELDS = (
 class Frontend:
     """Its methods block while they tokenise or compile a grammar, and may run on any thread."""
 
-    def __init__(self, engine: "Engine", config: EngineConfig, limits: Limits | None = None) -> None:
+    def __init__(self, engine: Engine, config: EngineConfig, limits: Limits | None = None) -> None:
         if config.max_logprobs > engine.vocab_size:
             raise StartupError(f"--max-logprobs is above the vocabulary's {engine.vocab_size} ids; lower it, or use -1")
         self.engine = engine
         self.config = config
         self.limits = limits or Limits()
-        self.tokenizer = Tokenizer(
+        self.tokenizer = ChatTokenizer(
             engine.folder,
             engine.vocab_size,
             chat_template=_template_text(config.chat_template),
@@ -50,9 +52,14 @@ class Frontend:
             allow_missing=config.load_format == "dummy",
         )
         self.inputs = Inputs(self.tokenizer, engine.max_model_len)
-        self._planner = RuleMaker(self.tokenizer)
+        self._rule_maker = RuleMaker(self.tokenizer)
         self._end_ids = {*end_token_ids(engine.folder), self.tokenizer.eos_token_id}
         self._defaults = sampling_defaults(engine.folder) if config.generation_config == "auto" else {}
+        ends = sorted(self._end_ids - {None}, key=str)
+        self._text_settings = repr((self.tokenizer.digest, ends, self._defaults, config.logprobs_mode))
+
+    def fingerprint(self, weights: WeightsId | None = None) -> str:
+        return fingerprint(weights or self.engine.weights, self._text_settings)
 
     def complete(
         self, prompt: Any, params: GenerationParams, *, field: str = "prompt", default_max_tokens: int | None = 16
@@ -64,8 +71,8 @@ class Frontend:
             raise InvalidRequestError(f"{field} must hold token ids, not text", field)
         length = self.inputs.length(field, params, self._defaults.get("max_tokens", default_max_tokens) or 0)
         batch = self.inputs.prompts(prompts, length, start=params.add_special_tokens is not False, echo=params.echo)
-        plan = self._planner.completion(_output_format(params), self._stop_ids(params))
-        return self._generation(batch, params, plan, default_max_tokens)
+        rules = self._rule_maker.completion(_output_format(params), self._stop_ids(params))
+        return self._generation(batch, params, rules, default_max_tokens)
 
     def chat(
         self,
@@ -90,11 +97,17 @@ class Frontend:
             [prompt] = self.inputs.prompts([as_list(prompt_token_ids, field, "a list of token ids")], length)
             turn = self.tokenizer.chat.turn_in(prompt.text)
         stop_ids = self._stop_ids(params, self.tokenizer.end_of_turn_id)
-        plan = self._planner.chat(turn, _output_format(params), tools, stop_ids)
-        return self._generation([prompt], params, plan, None)
+        rules = self._rule_maker.chat(turn, _output_format(params), tools, stop_ids)
+        return self._generation([prompt], params, rules, None)
 
-    def score(self, request: ScoreRequest) -> Scoring:
-        return Scoring(self, request)
+    def score(self, params: ScoreParams) -> Scoring:
+        if params.top_logprobs is None:
+            check_logprobs_enabled("continuations", self.config)
+        spec = count_spec(params.top_logprobs or 0, "top_logprobs", params.packed, self.config, self.engine.vocab_size)
+        spec = replace(spec, entropy=params.return_entropy, temperature=params.temperature)
+        return Scoring(
+            ScoreInputs(params, spec, self.inputs, self.limits).items, self._text_settings, params, self.tokenizer
+        )
 
     def _check_fan_out(self, prompts: int, params: GenerationParams, field: str) -> None:
         self.limits.check("max_n", params.n, "n", "samples")
@@ -107,51 +120,39 @@ class Frontend:
         return frozenset(known + self.inputs.id_set(params.stop_token_ids, "stop_token_ids"))
 
     def _generation(
-        self, batch: list[Prompt], params: GenerationParams, plan: ReplyRules, default_max_tokens: int | None
+        self, batch: list[Prompt], params: GenerationParams, rules: ReplyRules, default_max_tokens: int | None
     ) -> Generation:
         defaults = {name: value for name, value in self._defaults.items() if name not in params.model_fields_set}
         default_max_tokens = defaults.pop("max_tokens", default_max_tokens)
         params = params.model_copy(update=defaults) if defaults else params
         selected = self.inputs.id_set(params.logprob_token_ids, "logprob_token_ids")
-        reporting = Reporting(params, selected, self.config, self.engine.vocab_size)
-        sampling = self._sampling(params, plan.stop_ids)
-        if params.min_tokens and plan.constraint():
+        reporting = Reporting(params, selected, self.config, self.tokenizer.token_strings)
+        if params.min_tokens and rules.new_constraint:
             raise InvalidRequestError("min_tokens cannot be used with a grammar, which decides the end", "min_tokens")
+        # A special token in a stop string has to be seen, though the text skips it.
+        hidden = self.tokenizer.specials_in(params.stop if params.skip_special_tokens else []) - rules.keep
+        table = self.tokenizer.text_table(params.skip_special_tokens, keep=rules.keep | hidden)
+        text = ReplyText(table, params.stop, params.include_stop_str_in_output, hidden)
+        sampling = self._sampling(params, rules, text)
 
         room = self.engine.max_model_len + 1  # The last token is sampled but never run.
         if (wanted := params.token_budget()) is None:
             wanted = max(default_max_tokens or room, params.min_tokens)
-        lengths = [len(prompt.token_ids) for prompt in batch]
-        job = Generation(self.engine, self.tokenizer, params, reporting, plan)
-        budgets, job.entries = reporting.fit(lengths, [min(wanted, room - size) for size in lengths], self.limits)
+        lengths = [len(prompt.ids) for prompt in batch]
+        budgets = reporting.fit(lengths, [min(wanted, room - size) for size in lengths], self.limits)
+        sequences, sources = _fan_out(batch, budgets, params.n, reporting)
+        request = Request(
+            sequences,
+            sampling,
+            reporting.generated,
+            reporting.selected_ids,
+            params.cache_salt,
+            priority=params.priority,
+        )
+        return Generation(request, sources, self._text_settings, params, reporting, rules, text)
 
-        def scored(ids: list[int], spec: ScoreSpec | None) -> dict[str, Any]:
-            chosen = reporting.selected_ids if spec and spec.selected else None
-            table = None if chosen is None else np.broadcast_to(chosen, (len(ids), len(chosen)))
-            return {"cache_salt": params.cache_salt, "prompt_scores": spec, "prompt_selected_ids": table}
-
-        for prompt, budget in zip(batch, budgets, strict=True):
-            ids = prompt.token_ids
-            for sample in range(params.n):
-                task = job.add_task(
-                    prompt,
-                    max_tokens=budget,
-                    sampling=sampling,
-                    seed=None if params.seed is None or params.seed == -1 else params.seed % 2**63,
-                    sample_index=sample,
-                    stop_ids=plan.stop_ids,
-                    stop_text=StopMatcher(job.text_table, params.stop) if params.stop else None,
-                    constraint=plan.constraint(),
-                    scores=reporting.generated,
-                    selected_ids=reporting.selected_ids,
-                    **scored(ids, None if sample else reporting.prompt or reporting.echo),
-                )
-                job.add_choice(task)
-            if reporting.echo and reporting.prompt not in (None, reporting.echo):
-                job.add_echo(job.add_task(prompt, **scored(ids, reporting.echo)))
-        return job
-
-    def _sampling(self, params: GenerationParams, stop_ids: frozenset[int]) -> Sampling:
+    def _sampling(self, params: GenerationParams, rules: ReplyRules, text: ReplyText) -> Sampling:
+        stop_ids = rules.stop_ids
         bad_words = self.tokenizer.bad_word_ids(params.bad_words) if params.bad_words else ()
         allowed = None
         if params.allowed_token_ids is not None:
@@ -164,6 +165,7 @@ class Frontend:
             top_k=params.top_k if 0 < params.top_k < self.engine.vocab_size else 0,
             top_p=params.nucleus,
             min_p=params.min_p,
+            seed=None if params.seed is None or params.seed == -1 else params.seed % 2**63,
             repetition_penalty=params.repetition_penalty,
             frequency_penalty=params.frequency_penalty,
             presence_penalty=params.presence_penalty,
@@ -171,7 +173,33 @@ class Frontend:
             allowed_token_ids=allowed,
             bad_words=bad_words,
             min_tokens=min(params.min_tokens, self.engine.max_model_len),
+            stop_ids=stop_ids,
+            new_constraint=rules.new_constraint,
+            new_stop_hook=text.new_stop_matcher if params.stop else None,
         )
+
+
+def _fan_out(
+    batch: list[Prompt], budgets: list[int], samples: int, reporting: Reporting
+) -> tuple[list[SequenceInput], list[Source]]:
+    """Return the engine's sequences, and where among them each choice is."""
+
+    def scored(prompt: Prompt, spec: ScoreSpec | None, max_tokens: int) -> SequenceInput:
+        chosen = reporting.selected_ids if spec and spec.selected else None
+        table = None if chosen is None else np.broadcast_to(chosen, (len(prompt.ids), len(chosen)))
+        return SequenceInput(prompt.ids, max_tokens, prompt_scores=spec, prompt_selected_ids=table)
+
+    sequences: list[SequenceInput] = []
+    sources: list[Source] = []
+    for prompt, budget in zip(batch, budgets, strict=True):
+        lead = echo = len(sequences)
+        sequences.append(scored(prompt, reporting.prompt or reporting.echo, budget))
+        sequences += [SequenceInput(prompt.ids, budget, sample) for sample in range(1, samples)]
+        if reporting.echo and reporting.prompt not in (None, reporting.echo):
+            echo = len(sequences)
+            sequences.append(scored(prompt, reporting.echo, 0))
+        sources += [Source(prompt, lead + sample, lead, echo) for sample in range(samples)]
+    return sequences, sources
 
 
 def _output_format(params: GenerationParams) -> OutputFormat | None:

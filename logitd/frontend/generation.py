@@ -1,92 +1,77 @@
-"""A generation request in flight, read as deltas or all at once."""
+"""A generation job, read as deltas or all at once."""
 
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
 import numpy as np
 
+from logitd.engine.request import Request
 from logitd.engine.scores import ScoreRows, blank
-from logitd.engine.task import Task, Update
+from logitd.engine.updates import Update
 from logitd.frontend.job import Job, Prompt
+from logitd.frontend.outputs import CompletionOutput, Logprobs
 from logitd.frontend.params import GenerationParams
 from logitd.frontend.reporting import Reporting
-from logitd.tokenization.chat.parsing import ToolCallDelta
 from logitd.tokenization.chat.reply import ReplyRules
-from logitd.tokenization.text import TextStream
-from logitd.tokenization.tokenizer import Tokenizer
-
-if TYPE_CHECKING:
-    from logitd.engine.engine import Engine
+from logitd.tokenization.text import ReplyText
 
 
-@dataclass(slots=True)
-class Output:
-    """What one choice has gained since it was last read."""
+class Source(NamedTuple):
+    """Where one choice comes from. The integers are indices of the request's sequences."""
 
-    index: int
     prompt: Prompt
-    first: bool
-    text: str
-    token_ids: list[int]  # Generated tokens only, while `text`, `rows` and `text_offsets` start with any echo.
-    rows: ScoreRows | None
-    text_offsets: list[int]
-    weight_versions: list[tuple[int, int]]
-    prompt_rows: ScoreRows | None = None  # Only when `first`.
-    reasoning: str = ""
-    tool_calls: list[ToolCallDelta] = field(default_factory=list)
-    finish_reason: str | None = None
-    stop_reason: int | str | None = None
+    sequence: int
+    lead: int  # The prompt's first sample, which has the rows of `prompt_logprobs`.
+    echo: int  # That one too, unless the echoed rows differ from those.
 
 
 class _Choice:
     """One sample's reading state."""
 
-    def __init__(self, task: Task, prompt: Prompt, stream: TextStream, plan: ReplyRules) -> None:
-        self.task = task
-        self.prompt = prompt
-        self.stream = stream
-        self.parser = plan.parser()
+    def __init__(self, source: Source, text: ReplyText, rules: ReplyRules) -> None:
+        self.source = source
+        self.stream = text.new_stream()
+        self.parser = rules.parser()
         self.opened = False
-        self.echo_length = 0
+        self.taken = 0  # Tokens.
+        self.weight_versions: list[tuple[int, int]] = []
         self.held: list[Update] = []  # Tokens whose text a stop string may yet claim.
 
 
 class Generation(Job):
     def __init__(
-        self, engine: "Engine", tokenizer: Tokenizer, params: GenerationParams, reporting: Reporting, plan: ReplyRules
+        self,
+        request: Request,
+        sources: list[Source],
+        text_settings: str,
+        params: GenerationParams,
+        reporting: Reporting,
+        rules: ReplyRules,
+        text: ReplyText,
     ) -> None:
-        super().__init__(engine)
+        super().__init__(request, {source.lead: source.prompt for source in sources}, text_settings)
         self.params = params
-        self.selected = reporting.selected_ids is not None
-        self.entropy = params.return_entropy
-        # A special token in a stop string has to be seen, though the text skips it.
-        self._hidden_ids = tokenizer.specials_in(params.stop if params.skip_special_tokens else []) - plan.keep
-        self.text_table = tokenizer.text_table(params.skip_special_tokens, keep=plan.keep | self._hidden_ids)
-        self._reporting = reporting
-        self._plan = plan
+        self.reporting = reporting
+        self.n_choices = len(sources)
+        # Each choice spells the echo out again.
+        self.input_bytes += sum(4 * len(source.prompt.echo.text) for source in sources if source.prompt.echo)
         self._asked_stop_ids = frozenset(() if params.stop_token_ids is None else map(int, params.stop_token_ids))
-        self._choices: list[_Choice] = []
-        self._echo_tasks: dict[Prompt, Task] = {}  # Only where the first sample cannot carry the echoed rows.
-        self._prompt_rows: dict[Task, ScoreRows] = {}
+        self._choices = [_Choice(source, text, rules) for source in sources]
 
-    @property
-    def n_choices(self) -> int:
-        return len(self._choices)
+    def prompt_of(self, output: CompletionOutput) -> Prompt:
+        return self._choices[output.index].source.prompt
 
-    def add_choice(self, task: Task) -> None:
-        include_stop = self.params.include_stop_str_in_output
-        stream = TextStream(self.text_table, self.params.stop, include_stop=include_stop, hidden=self._hidden_ids)
-        self._choices.append(_Choice(task, self.prompts[-1], stream, self._plan))
+    def prompt_logprobs(self, output: CompletionOutput) -> Logprobs | None:
+        """They go with a choice's first output."""
+        if not (output.first and self.reporting.prompt):
+            return None
+        return self.reporting.prompt_view(self._prompt_rows(self._choices[output.index].source.lead))
 
-    def add_echo(self, task: Task) -> None:
-        self._echo_tasks[self.prompts[-1]] = task
-
-    def read(self) -> list[Output]:
+    def read(self) -> list[CompletionOutput]:
         """Return what is new, by choice index. A first read after `done` is the whole reply."""
         self.raise_failure()
         outputs = []
         for index, choice in enumerate(self._choices):
-            if self._unread[choice.task] and (choice.opened or self._may_open(index)):
+            if self._unread[choice.source.sequence] and (choice.opened or self._may_open(index)):
                 output = self._read_choice(index)
                 news = output.token_ids or output.text or output.reasoning or output.tool_calls
                 if news or output.first or output.finish_reason:
@@ -98,67 +83,57 @@ class Generation(Job):
         """Samples open in order, which also means that the first one's prompt rows are there for the rest."""
         if index % self.params.n:
             return self._choices[index - 1].opened
-        echo = self._echo_tasks.get(self._choices[index].prompt)
-        return echo is None or bool(self._unread[echo])
+        return bool(self._unread[self._choices[index].source.echo])
 
-    def _read_choice(self, index: int) -> Output:
+    def _read_choice(self, index: int) -> CompletionOutput:
         choice = self._choices[index]
-        task, updates = choice.task, self._take(choice.task)
-        last = updates[-1]
+        updates = self._take(choice.source.sequence)
         tokens = [update for update in updates if update.token_id is not None]
-        ids = _ids(tokens)
-        text, offsets = choice.stream.finish(ids, last.stop_reason) if last.finish_reason else choice.stream.push(ids)
+        self._note_versions(choice, tokens)
+        reason, cause = updates[-1].finish_reason, updates[-1].cause
+        stopped_by = cause if reason == "stop" and isinstance(cause, int | str) else None
+        text, offsets = choice.stream.finish(_ids(tokens), stopped_by) if reason else choice.stream.push(_ids(tokens))
         held = choice.held + tokens
         ready, choice.held = held[: len(offsets)], held[len(offsets) :]
+        spec = self.request.scores
+        rows = np.frombuffer(bytearray().join([update.row for update in ready]), spec.dtype) if spec else None
 
-        rows = np.frombuffer(bytearray().join([u.row for u in ready]), task.scores.dtype) if task.scores else None
-        token_ids = _ids(ready)
-        offsets = [offset + choice.echo_length for offset in offsets] if choice.echo_length else offsets
-        output = Output(
-            index, choice.prompt, not choice.opened, text, token_ids, rows, offsets, task.weight_versions[:]
-        )
-        if output.first:
-            self._open(choice, output, updates[0])
-        if output.rows is not None:
-            output.rows = self._reporting.shown(output.rows)
+        first, choice.opened = not choice.opened, True
+        if echo := choice.source.prompt.echo:
+            offsets = [offset + len(echo.text) for offset in offsets]
+            if first:
+                text, offsets = echo.text + text, echo.offsets + offsets
+                if rows is not None:
+                    echoed = self._prompt_rows(choice.source.echo)
+                    rows = np.concatenate([echoed, rows]) if len(rows) else echoed
+        logprobs = None if rows is None else self.reporting.generated_view(rows)
+        # The model's own end token is no stop reason, as in vLLM.
+        stop_reason = stopped_by if isinstance(stopped_by, str) or stopped_by in self._asked_stop_ids else None
+        output = CompletionOutput(index, text, _ids(ready), logprobs, reason, stop_reason)
+        output.weight_versions, output.first, output.text_offsets = choice.weight_versions[:], first, offsets
         if choice.parser:
-            output.text, output.reasoning, output.tool_calls = choice.parser.feed(text, final=bool(last.finish_reason))
-        if reason := last.finish_reason:
-            output.finish_reason = choice.parser.finish_reason(reason) if choice.parser else reason
-            # The model's own end token is no stop reason, as in vLLM.
-            asked = isinstance(last.stop_reason, str) or last.stop_reason in self._asked_stop_ids
-            output.stop_reason = last.stop_reason if asked else None
+            output.text, output.reasoning, output.tool_calls = choice.parser.feed(text, final=bool(reason))
+            output.finish_reason = reason and choice.parser.finish_reason(reason)
         return output
 
-    def _open(self, choice: _Choice, output: Output, first_update: Update) -> None:
-        choice.opened = True
-        lead = self._choices[output.index - output.index % self.params.n].task
-        echo = self._echo_tasks.get(choice.prompt, lead)
-        if choice.task is lead:
-            self._keep_prompt_rows(first_update)
-            if echo is not lead:
-                self._keep_prompt_rows(self._unread[echo][0])
-        if self._reporting.prompt:
-            output.prompt_rows = self._prompt_rows[lead]
-        if choice.prompt.echo:
-            text, offsets = choice.prompt.echo
-            choice.echo_length = len(text)
-            output.text = text + output.text
-            output.text_offsets = offsets + [offset + len(text) for offset in output.text_offsets]
-            if output.rows is not None:
-                echoed = self._prompt_rows[echo]
-                output.rows = np.concatenate([echoed, output.rows]) if len(output.rows) else echoed
+    def _note_versions(self, choice: _Choice, tokens: list[Update]) -> None:
+        versions = choice.weight_versions
+        if tokens and not (versions and versions[-1][1] == tokens[-1].weights.version):
+            for place, update in enumerate(tokens, choice.taken):
+                if not versions or versions[-1][1] != update.weights.version:
+                    versions.append((place, update.weights.version))
+        choice.taken += len(tokens)
 
-    def _keep_prompt_rows(self, first_update: Update) -> None:
-        task = first_update.task
-        if task.prompt_scores is None:
-            return
-        rows = task.prompt_rows
-        if rows is None or (first_update.finish_reason == "abort" and first_update.token_id is None):
-            rows = np.empty(len(task.prompt), task.prompt_scores.dtype)
-            blank(rows)
-            rows["token_id"] = task.prompt
-        self._prompt_rows[task] = rows
+    def _prompt_rows(self, sequence: int) -> ScoreRows:
+        """They are blank if the sequence was aborted before it had them."""
+        opening, given = self._openings[sequence], self.request.sequences[sequence]
+        if opening.prompt_rows is not None:
+            return opening.prompt_rows
+        assert given.prompt_scores
+        blank(rows := np.empty(len(given.prompt), given.prompt_scores.dtype))
+        rows["token_id"] = given.prompt.between()
+        self._openings[sequence] = opening._replace(prompt_rows=rows)
+        return rows
 
 
 def _ids(updates: list[Update]) -> list[int]:

@@ -6,14 +6,15 @@ from typing import Any
 
 import numpy as np
 
+from logitd.engine.request import PromptIds
 from logitd.errors import InvalidRequestError
 from logitd.frontend.job import Prompt
 from logitd.frontend.params import ChatOptions, GenerationParams
 from logitd.tokenization.chat.template import ChatPrompt
+from logitd.tokenization.chat.tokenizer import ChatTokenizer
 from logitd.tokenization.chat.tools import Tools
 from logitd.tokenization.lengths import Length
 from logitd.tokenization.text import TextPiece, TextStream
-from logitd.tokenization.tokenizer import Tokenizer
 
 
 def as_list(value: Any, field: str, expected: str) -> list[Any]:
@@ -35,8 +36,8 @@ def split_prompts(prompt: Any, field: str) -> list[Any]:
 
 
 class Inputs:
-    def __init__(self, tokenizer: Tokenizer, max_model_len: int) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, tokenizer: ChatTokenizer, max_model_len: int) -> None:
+        self.tokenizer = tokenizer
         self._max_model_len = max_model_len
 
     def ids(self, ids: Any, field: str, longest: int | None = None) -> list[int]:
@@ -48,7 +49,7 @@ class Inputs:
         if not all(kind is int or issubclass(kind, np.integer) for kind in kinds):
             odd = next(value for value in values if type(value) is not int and not isinstance(value, np.integer))
             raise InvalidRequestError(f"{field} must hold token ids, got {reprlib.repr(odd)}", field)
-        size = self._tokenizer.vocab_size
+        size = self.tokenizer.vocab_size
         for extreme in (min(values, default=0), max(values, default=0)):
             if not 0 <= extreme < size:
                 raise InvalidRequestError(f"{field} holds {extreme}, but token ids run from 0 to {size - 1}", field)
@@ -56,11 +57,11 @@ class Inputs:
 
     def id_set(self, ids: Any, field: str) -> list[int]:
         """The same, for the fields that name some of the vocabulary."""
-        return [] if ids is None else self.ids(ids, field, self._tokenizer.vocab_size)
+        return [] if ids is None else self.ids(ids, field, self.tokenizer.vocab_size)
 
     def bias(self, given: Any, field: str = "logit_bias") -> dict[int, float]:
         """JSON spells the ids as strings."""
-        if not isinstance(given, Mapping) or len(given) > self._tokenizer.vocab_size:
+        if not isinstance(given, Mapping) or len(given) > self.tokenizer.vocab_size:
             raise InvalidRequestError(f"{field} must be an object with at most one entry per token id", field)
         try:
             bias = {int(key) if isinstance(key, str) else key: float(value) for key, value in given.items()}
@@ -89,7 +90,7 @@ class Inputs:
         texts = [prompt for prompt in given if isinstance(prompt, str)]
         if "" in texts:  # Refused even where a start token would fill it, so that all models agree.
             raise length.refusal("cannot be empty")
-        encoded = iter(self._tokenizer.raw.encode(texts, length, start=start, offsets=echo))
+        encoded = iter(self.tokenizer.raw.encode(texts, length, start=start, offsets=echo))
         prompts = []
         for prompt in given:
             if isinstance(prompt, str):
@@ -97,8 +98,8 @@ class Inputs:
                 prompts.append(self._prompt(ids, length, TextPiece(prompt, offsets) if echo else None))
             else:
                 ids = as_list(prompt, length.param, "a text or token ids")
-                ids = self.ids(length.cut(ids, self._tokenizer.raw.start_length(ids)), length.param)
-                spelt = TextStream(self._tokenizer.token_bytes).finish(ids) if echo else None
+                ids = self.ids(length.cut(ids, self.tokenizer.raw.start_length(ids)), length.param)
+                spelt = TextStream(self.tokenizer.token_bytes).finish(ids) if echo else None
                 prompts.append(self._prompt(ids, length, spelt))
         return prompts
 
@@ -106,7 +107,7 @@ class Inputs:
         tools = Tools.from_request(options.tools, options.tool_choice, options.parallel_tool_calls)
         effort = {"reasoning_effort": options.reasoning_effort} if options.reasoning_effort else {}
         opens_turn = options.add_generation_prompt
-        return self._tokenizer.chat.render(
+        return self.tokenizer.chat.render(
             messages,
             tools=tools.definitions if tools else None,
             add_generation_prompt=not options.continue_final_message if opens_turn is None else opens_turn,
@@ -120,4 +121,4 @@ class Inputs:
     def _prompt(self, ids: list[int], length: Length, echo: TextPiece | None = None) -> Prompt:
         if not ids:
             raise length.refusal("cannot be empty")
-        return Prompt(ids, self._tokenizer.decode, echo)
+        return Prompt(PromptIds.whole(ids), self.tokenizer.decode, echo)

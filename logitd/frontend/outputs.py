@@ -1,7 +1,7 @@
-"""What `LLM` returns. Logprobs stay arrays, and objects are made only for the rows that are read."""
+"""A job's results, which `LLM` returns as they are. Logprobs stay arrays until a row is read."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, overload
 
 import numpy as np
@@ -23,30 +23,59 @@ class Logprob:
 Row = dict[int, Logprob] | None
 
 
-class Logprobs(Sequence[Row]):
-    """One row per token: the actual token first, then its alternatives. A row with no prediction is None.
+@dataclass(eq=False, repr=False)
+class _Columns:
+    """Score rows as arrays with a row per token. No prediction reads NaN, with -1 for ranks and top ids."""
 
-    The arrays have a row per token too. There, no prediction reads NaN, with -1 for ranks and top ids.
-    """
-
-    def __init__(self, rows: ScoreRows, strings: Sequence[str] | None, ranked: bool, has_entropy: bool) -> None:
-        self._rows = rows
-        self._strings = strings
-        self.token_ids: NDArray[np.int32] = rows["token_id"]
-        self.logprobs: NDArray[np.float32] = rows["logprob"]
-        self.ranks: NDArray[np.int32] = rows["rank"]
-        self.top_logprobs: NDArray[np.float32] = rows["top_logprobs"]
-        in_id_order = rows["top_ids"].shape != self.top_logprobs.shape
-        self._ranked = ranked and not in_id_order
-        self.top_token_ids: NDArray[np.int32] | None = None if in_id_order else rows["top_ids"]
-        self.entropy: NDArray[np.float32] | None = rows["entropy"] if has_entropy else None
+    rows: ScoreRows
+    _strings: Sequence[str] | None
+    _has_entropy: bool
 
     @property
     def tokens(self) -> list[str] | None:
         return None if self._strings is None else [self._strings[i] for i in self.token_ids.tolist()]
 
+    @property
+    def token_ids(self) -> NDArray[np.int32]:
+        return self.rows["token_id"]
+
+    @property
+    def logprobs(self) -> NDArray[np.float32]:
+        return self.rows["logprob"]
+
+    @property
+    def ranks(self) -> NDArray[np.int32]:
+        return self.rows["rank"]
+
+    @property
+    def top_token_ids(self) -> NDArray[np.int32] | None:
+        """None where `top_logprobs` is in id order."""
+        return self.rows["top_ids"] if self.rows["top_ids"].shape == self.top_logprobs.shape else None
+
+    @property
+    def top_logprobs(self) -> NDArray[np.float32]:
+        return self.rows["top_logprobs"]
+
+    @property
+    def entropy(self) -> NDArray[np.float32] | None:
+        return self.rows["entropy"] if self._has_entropy else None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy needs only its own tokens' strings, not the vocabulary's."""
+        if self._strings is None:
+            return vars(self)
+        ids = np.arange(self.top_logprobs.shape[1]) if self.top_token_ids is None else self.top_token_ids
+        return vars(self) | {"_strings": {i: self._strings[i] for i in np.union1d(self.token_ids, ids).tolist()}}
+
+
+@dataclass(eq=False, repr=False)
+class Logprobs(_Columns, Sequence[Row]):
+    """One row per token: the actual token first, then its alternatives. A row with no prediction is None."""
+
+    _ranked: bool = True  # Whether the alternatives are the best k.
+
     def __len__(self) -> int:
-        return len(self._rows)
+        return len(self.rows)
 
     @overload
     def __getitem__(self, index: int) -> Row: ...
@@ -54,16 +83,17 @@ class Logprobs(Sequence[Row]):
     def __getitem__(self, index: slice) -> "Logprobs": ...
     def __getitem__(self, index: int | slice) -> "Row | Logprobs":
         if isinstance(index, slice):
-            return Logprobs(self._rows[index], self._strings, self._ranked, self.entropy is not None)
+            return replace(self, rows=self.rows[index])
         if (rank := int(self.ranks[index])) < 0:
             return None
         values = self.top_logprobs[index]
         ids = np.arange(len(values)) if self.top_token_ids is None else self.top_token_ids[index]
         strings, actual = self._strings, int(self.token_ids[index])
+        ranked = self._ranked and self.top_token_ids is not None
         row = {actual: Logprob(float(self.logprobs[index]), rank, strings[actual] if strings else None)}
         for place, (i, value) in enumerate(zip(ids.tolist(), values.tolist(), strict=True), 1):
             if i != actual and i >= 0:
-                row[i] = Logprob(value, place if self._ranked else None, strings[i] if strings else None)
+                row[i] = Logprob(value, place if ranked else None, strings[i] if strings else None)
         return row
 
     def __eq__(self, other: object) -> bool:
@@ -82,10 +112,14 @@ class Logprobs(Sequence[Row]):
         ]
 
 
+@dataclass(eq=False, repr=False)
 class _Record:
     def to_dict(self) -> dict[str, Any]:
         """Return plain values, ready for `json.dumps`."""
-        return {name: _plain(value) for name, value in vars(self).items()}
+        return {name: _plain(getattr(self, name)) for name in self._public_names()}
+
+    def _public_names(self) -> list[str]:
+        return [entry.name for entry in fields(self) if entry.repr]
 
 
 @dataclass
@@ -101,6 +135,8 @@ class CompletionOutput(_Record):
     reasoning: str = ""
     tool_calls: list[ToolCallDelta] = field(default_factory=list)
     weight_versions: list[tuple[int, int]] = field(default_factory=list)  # (first token index, version)
+    first: bool = field(default=True, repr=False)  # Of this sample's outputs.
+    text_offsets: list[int] = field(default_factory=list, repr=False)  # As `text` and `logprobs`, from any echo on.
 
     @property
     def cumulative_logprob(self) -> float | None:
@@ -120,26 +156,29 @@ class RequestOutput(_Record):
     num_cached_tokens: int
 
 
-@dataclass(eq=False)
-class Score(_Record):
-    """One continuation, with the fields of HTTP's reply. Each array has a row per token."""
+@dataclass(eq=False, repr=False)
+class Score(_Columns, _Record):
+    """One continuation, with the fields of HTTP's reply."""
 
-    logprob: float
-    probability: float
+    logprob: float  # The sum over the rows that have a prediction.
+    probability: float  # Among the continuations of its item.
     is_greedy: bool
-    tokens: list[str] | None
-    token_ids: NDArray[np.int32]
-    logprobs: NDArray[np.float32]
-    ranks: NDArray[np.int32]
-    top_token_ids: NDArray[np.int32] | None
-    top_logprobs: NDArray[np.float32]
-    selected_logprobs: NDArray[np.float32] | None
-    entropy: NDArray[np.float32] | None
+
+    @property
+    def selected_logprobs(self) -> NDArray[np.float32] | None:
+        return self.rows["selected_logprobs"] if self.rows["selected_ids"].shape[1] else None
+
+    def __repr__(self) -> str:
+        return f"Score({', '.join(f'{name}={getattr(self, name)!r}' for name in self._public_names())})"
+
+    def _public_names(self) -> list[str]:
+        arrays = ["token_ids", "logprobs", "ranks", "top_token_ids", "top_logprobs", "selected_logprobs", "entropy"]
+        return ["logprob", "probability", "is_greedy", "tokens", *arrays]
 
 
 @dataclass(eq=False)
 class ScoreOutput(_Record):
-    context_tokens: int
+    context_tokens: int  # With 0, each continuation's first row is blank.
     results: list[Score]
     num_cached_tokens: int
 

@@ -12,6 +12,7 @@ from logitd.frontend.fields import Count, Int, LogprobsFormat, Objects, RequestM
 Phrase = Annotated[Text, Field(min_length=1, max_length=4096)]
 Choices = Annotated[list[Text], Field(min_length=1, fail_fast=True)]
 Stops = Annotated[list[Phrase], Field(max_length=64, fail_fast=True)]
+Priority = Annotated[Int, Field(ge=-(2**63), lt=2**63, description="lower goes first, among one key's requests")]
 
 MIN_TEMPERATURE, MAX_TEMPERATURE = 1e-5, 1e4  # Between these, scaled logits stay finite in float32.
 _SMALLEST_NUCLEUS = 1e-9  # The best token always has more than this.
@@ -27,6 +28,7 @@ class CommonOptions(RequestModel):
     logprobs_format: LogprobsFormat = "json"
     include_logprobs_decode_token: bool = True
     return_entropy: bool = False
+    priority: Priority = 0
     user: Text | None = None
 
     @property

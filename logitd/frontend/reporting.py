@@ -7,6 +7,7 @@ import numpy as np
 from logitd.engine.config import EngineConfig
 from logitd.engine.scores import ScoreRows, ScoreSpec
 from logitd.frontend.limits import Limits, check_logprobs_enabled, resolve_count
+from logitd.frontend.outputs import Logprobs
 from logitd.frontend.params import GenerationParams
 
 
@@ -22,8 +23,11 @@ def width(spec: ScoreSpec | None) -> int:
 class Reporting:
     """The specs of the generated, echoed and prompt rows; each is None when not asked for."""
 
-    def __init__(self, params: GenerationParams, selected: list[int], config: EngineConfig, vocab_size: int) -> None:
+    def __init__(self, params: GenerationParams, selected: list[int], config: EngineConfig, strings: list[str]) -> None:
+        """`strings` has every id's."""
         self._params = params
+        self._strings = strings if params.include_logprobs_decode_token else None
+        vocab_size = len(strings)
         self.selected_ids = np.array(selected, np.int32) if selected else None
         self.prompt = None
         if params.prompt_logprobs is not None:
@@ -40,8 +44,8 @@ class Reporting:
         self.echo = spec if params.echo else None
         self.generated = spec and _in_mode(spec, params, config)
 
-    def fit(self, lengths: list[int], budgets: list[int], limits: Limits) -> tuple[list[int], int]:
-        """Hold prompts' token budgets to the entry limit. Return them, and the entries that they can make."""
+    def fit(self, lengths: list[int], budgets: list[int], limits: Limits) -> list[int]:
+        """Hold prompts' token budgets to the entry limit."""
         params = self._params
         fixed = params.n * sum(lengths) * (width(self.prompt) + width(self.echo))
         limits.check_entries(fixed, params.packed, "prompt_logprobs" if self.prompt else self._field)
@@ -49,13 +53,17 @@ class Reporting:
         if per_token and params.token_budget() is None:
             room = (limits.entries(params.packed) - fixed) // (per_token * len(budgets))
             budgets = [min(budget, max(room, 1)) for budget in budgets]
-        entries = fixed + per_token * sum(budgets)
-        limits.check_entries(entries, params.packed, self._field)
-        return budgets, entries
+        limits.check_entries(fixed + per_token * sum(budgets), params.packed, self._field)
+        return budgets
 
-    def shown(self, rows: ScoreRows) -> ScoreRows:
-        """Put chosen ids in the place of the best k. With k = 0 the two layouts are the same bytes."""
-        return rows if self.selected_ids is None else rows.view(ScoreSpec(k=len(self.selected_ids)).dtype)
+    def prompt_view(self, rows: ScoreRows) -> Logprobs:
+        return Logprobs(rows, self._strings, False)
+
+    def generated_view(self, rows: ScoreRows) -> Logprobs:
+        """Chosen ids take the place of the best k. With k = 0 the two layouts are the same bytes."""
+        if self.selected_ids is not None:
+            rows = rows.view(ScoreSpec(k=len(self.selected_ids)).dtype)
+        return Logprobs(rows, self._strings, self._params.return_entropy, self.selected_ids is None)
 
 
 def _in_mode(spec: ScoreSpec, params: GenerationParams, config: EngineConfig) -> ScoreSpec:

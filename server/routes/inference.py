@@ -2,8 +2,9 @@
 
 from logitd.errors import InvalidRequestError
 from logitd.frontend.inputs import as_list
+from logitd.frontend.open_params import ScoreBody
 from logitd.server import schemas
-from logitd.server.bodies import ChatBody, CompletionBody, GenerateBody, ScoreBody
+from logitd.server.bodies import ChatBody, CompletionBody, GenerateBody
 from logitd.server.replies import ChatReply, CompletionReply, GenerateReply, Reply, ScoreReply
 from logitd.server.routes.router import Router
 
@@ -37,8 +38,8 @@ def add_inference_routes(router: Router) -> None:
         params = body.sampling_params
         if params.echo:
             raise InvalidRequestError("echo needs a route that returns text; use prompt_logprobs", "echo")
-        if body.cache_salt:
-            params = params.model_copy(update={"cache_salt": body.cache_salt})
+        shared = {name: value for name in ("cache_salt", "priority") if (value := getattr(body, name))}
+        params = params.model_copy(update=shared) if shared else params
         prompt = as_list(body.token_ids, "token_ids", "a list of token ids")
         generation = frontend.complete([prompt], params, field="token_ids", default_max_tokens=None)
         return GenerateReply(generation, body, params, table)

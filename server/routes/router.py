@@ -8,12 +8,12 @@ from fastapi.openapi.utils import get_openapi
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
-from logitd.server.bodies import AnyBody, Body, StreamableBody
-from logitd.server.exchange import Exchange
-from logitd.server.replies import Reply
+from logitd.frontend.open_params import Body
+from logitd.server.bodies import AnyBody, StreamableBody
+from logitd.server.exchange import Answer, Exchange
 from logitd.server.service import Service
 
-Handler = Callable[[AnyBody], Reply | dict[str, Any]]
+Handler = Callable[[AnyBody], Answer]
 
 _REFERENCE = "#/components/schemas/{model}"
 
@@ -27,7 +27,7 @@ class Router:
     def post(
         self, path: str, body: type[AnyBody], reply: type[BaseModel], *, control: bool = False
     ) -> Callable[[Handler[AnyBody]], Handler[AnyBody]]:
-        """Add a route. Its handler runs in a thread; that of a `control` route may wait there for the engine."""
+        """Its handler runs in a thread. A `control` route has threads of its own, and reads the query too."""
         service = self.service
 
         def add(handle: Handler[AnyBody]) -> Handler[AnyBody]:

@@ -1,12 +1,20 @@
 """The routes with which a trainer swaps in new weights."""
 
+import logging
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from logitd.engine.updates import WeightsId
+from logitd.engine.weights import WeightChange
 from logitd.errors import InvalidRequestError
+from logitd.frontend.open_params import Body
 from logitd.server import schemas
-from logitd.server.bodies import Body, PauseBody, UpdateWeightsBody
+from logitd.server.bodies import PauseBody, UpdateWeightsBody
+from logitd.server.exchange import Pending
 from logitd.server.routes.router import Router
+
+logger = logging.getLogger(__name__)
 
 WEIGHT_PATHS = ("/pause", "/update_weights", "/resume", "/reset_prefix_cache")
 
@@ -15,17 +23,22 @@ def add_weight_routes(router: Router, root: Path) -> None:
     engine = router.service.engine
     root = root.resolve()
 
-    def state(status: str) -> dict[str, Any]:
-        return {"status": status, "weight_version": engine.weight_version, "system_fingerprint": engine.fingerprint}
+    def state(status: str, weights: WeightsId) -> dict[str, Any]:
+        fingerprint = router.service.frontend.fingerprint(weights)
+        return {"status": status, "weight_version": weights.version, "system_fingerprint": fingerprint}
+
+    def updated(change: WeightChange) -> dict[str, Any]:
+        if change.warning:
+            logger.warning(change.warning)
+        return state("updated", change.weights) | {"rounded_away": change.rounded_away}
 
     @router.post("/pause", PauseBody, schemas.WeightState, control=True)
-    def pause(body: PauseBody) -> dict[str, Any]:
+    def pause(body: PauseBody) -> Pending:
         """Stop computing, and hold new requests until /resume."""
-        engine.pause(body.mode)
-        return state("paused")
+        return Pending(engine.pause(body.mode), partial(state, "paused"))
 
-    @router.post("/update_weights", UpdateWeightsBody, schemas.WeightState, control=True)
-    def update_weights(body: UpdateWeightsBody) -> dict[str, Any]:
+    @router.post("/update_weights", UpdateWeightsBody, schemas.WeightUpdate, control=True)
+    def update_weights(body: UpdateWeightsBody) -> Pending:
         """Load a checkpoint, whole or not at all."""
         try:
             folder = (root / body.weight_dir).resolve(strict=True)
@@ -34,17 +47,14 @@ def add_weight_routes(router: Router, root: Path) -> None:
         # One message for both, so that a caller learns nothing about files outside the folder.
         if not folder or not folder.is_relative_to(root) or not folder.is_dir():
             raise InvalidRequestError("weight_dir must be a folder under that of --enable-weight-updates", "weight_dir")
-        engine.update_weights(folder)
-        return state("updated")
+        return Pending(engine.update_weights(folder), updated)
 
     @router.post("/resume", Body, schemas.WeightState, control=True)
-    def resume(body: Body) -> dict[str, Any]:
+    def resume(body: Body) -> Pending:
         """Go on after /pause."""
-        engine.resume()
-        return state("resumed")
+        return Pending(engine.resume(), partial(state, "resumed"))
 
     @router.post("/reset_prefix_cache", Body, schemas.WeightState, control=True)
-    def reset_prefix_cache(body: Body) -> dict[str, Any]:
+    def reset_prefix_cache(body: Body) -> Pending:
         """Drop all cached keys, values and scores."""
-        engine.reset_prefix_cache()
-        return state("reset")
+        return Pending(engine.reset_prefix_cache(), partial(state, "reset"))

@@ -49,7 +49,7 @@ def test_a_tied_matrix_may_be_saved_as_the_head_alone(tmp_path, model_type):
 def test_an_update_cannot_untie_the_head(model_type, head):
     model = tiny_model(model_type, vocab_size=V, tie_word_embeddings=True)
     with Driver(model) as driver, pytest.raises(InvalidRequestError):
-        driver.engine.update_weights({**load_file(model / "model.safetensors"), "lm_head.weight": head})
+        driver.engine.update_weights({**load_file(model / "model.safetensors"), "lm_head.weight": head}).result()
 
 
 @pytest.mark.parametrize("model_type", ["llama", "olmo2"])

@@ -24,7 +24,7 @@ REQUEST = {"prompt": list(range(400)), "prompt_scores": ScoreSpec(k=3), "max_tok
 def bits(model, weights=None):
     with Driver(model) as driver:
         if weights:
-            driver.engine.update_weights(weights)
+            driver.engine.update_weights(weights).result()
         return driver.run(**REQUEST).bits
 
 
@@ -67,22 +67,22 @@ def test_ctrl_c_ends_the_start_up():
     assert [thread.is_alive() for thread in threads] == [False]
 
 
-def test_aborted_tasks_are_let_go_without_another_step():
+def test_aborted_requests_are_let_go_without_another_step():
     with Driver(tiny_model(vocab_size=500), max_num_seqs=1) as driver:
         outcomes = driver.submit(*[{"prompt": [1], "max_tokens": 8000}] * 3)
-        driver.engine.pause("abort")
+        driver.engine.pause("abort").result()
         assert {outcome.finish_reason for outcome in driver.wait(outcomes)} == {"abort"}
-        assert not driver.engine._scheduler._waiting
+        assert not driver.engine._scheduler.requests and not driver.engine._consumers
 
 
 def test_a_closed_engine_frees_its_model_and_refuses_an_update():
     model = tiny_model(vocab_size=500)
     with Driver(model) as driver:
         driver.run(**REQUEST)
-        loaded = weakref.ref(driver.engine._model)
+        loaded = weakref.ref(driver.engine._runner.model)
     assert loaded() is None
     with pytest.raises(EngineError, match="closed"):
-        driver.engine.update_weights(model)
+        driver.engine.update_weights(model).result()
 
 
 def test_a_model_on_disk_starts_without_progress_bars(capfd, monkeypatch):

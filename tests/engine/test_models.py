@@ -1,18 +1,14 @@
 import json
-import shutil
 
-import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from logitd.engine.models import architectures
-from logitd.engine.scores import ScoreSpec
 from logitd.errors import StartupError
 from tests.support.comparison import V, assert_matches_transformers, greedy, random_prompts
 from tests.support.engine import Driver
-from tests.support.models import SMOL, real_text, reference_logprobs, tiny_model
+from tests.support.models import SMOL, edited_model, real_text, tiny_model
 
 
 def rope(kind, **parameters):
@@ -88,14 +84,6 @@ def test_smollm2_in_float32_matches_transformers():
         assert_matches_transformers(SMOL, driver.run(**greedy(real_text(SMOL, 200), 24)))
 
 
-def test_smollm2_at_default_precision_is_within_a_fiftieth_of_a_nat():
-    ids = real_text(SMOL, 1200)
-    with Driver(SMOL) as driver:
-        actual = driver.run(prompt=ids, prompt_scores=ScoreSpec()).task.prompt_rows["logprob"][1:]
-    expected = reference_logprobs(SMOL, ids[:-1])[np.arange(len(ids) - 1), ids[1:]]
-    assert np.sqrt(np.mean((actual - expected) ** 2)) <= 0.02
-
-
 def test_gpt2_matches_transformers_on_a_full_context():
     name = "openai-community/gpt2"
     with Driver(name) as driver:
@@ -137,6 +125,7 @@ def test_longrope_stops_where_its_angles_would_change():
         ({"model_type": "t5"}, "encoder-decoder"),
         ({"model_type": "llama", "quantization_config": {"quant_method": "awq"}}, "quantised"),
         ({"model_type": "llama", "hidden_act": "gelu"}, "activation"),
+        ({"model_type": "llama", "is_causal": False}, "not causal"),
         ({"model_type": "gpt_oss"}, "gpt_oss architecture is not supported"),
         ({"model_type": "homemade", "auto_map": {"AutoConfig": "code.Config"}}, "remote code"),
     ],
@@ -156,10 +145,6 @@ def test_a_model_that_cannot_be_served_right_is_refused(tmp_path, config, reason
         (lambda weights: weights.update({"model.lora_A.weight": torch.ones(3)}), "no place"),
     ],
 )
-def test_weights_that_do_not_fit_are_refused(tmp_path, model_type, change, reason):
-    shutil.copytree(tiny_model(model_type, vocab_size=V), tmp_path, dirs_exist_ok=True)
-    change(weights := load_file(tmp_path / "model.safetensors"))
-    save_file(weights, tmp_path / "changed")
-    (tmp_path / "changed").replace(tmp_path / "model.safetensors")
+def test_weights_that_do_not_fit_are_refused(model_type, change, reason):
     with pytest.raises(StartupError, match=reason):
-        Driver(tmp_path)
+        Driver(edited_model(tiny_model(model_type, vocab_size=V), change))

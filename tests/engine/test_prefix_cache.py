@@ -4,8 +4,8 @@ import tracemalloc
 
 import pytest
 
+from logitd.engine.request import Sampling
 from logitd.engine.scores import ScoreSpec
-from logitd.engine.task import Sampling
 from tests.support.engine import Driver
 from tests.support.models import tiny_model
 
@@ -50,14 +50,13 @@ def test_requests_in_flight_share_down_to_the_token(driver):
 @pytest.mark.parametrize("caching", [True, False])
 def test_samples_share_one_prefill(caching):
     with Driver(tiny_model(vocab_size=500), enable_prefix_caching=caching) as driver:
-        samples = [{"prompt": STEM, "max_tokens": 3, "sample_index": index} for index in range(8)]
-        assert work(driver, *samples) == (100 + 8 * 2, 8 * 3)
+        assert work(driver, {"prompt": STEM, "max_tokens": 3, "samples": 8}) == (100 + 8 * 2, 8 * 3)
         assert work(driver, {"prompt": STEM}) == (0 if caching else 100, 0)
 
 
 def test_generated_tokens_are_cached(driver):
     tokens = driver.run(prompt=STEM, max_tokens=10).tokens
-    assert driver.run(prompt=STEM + tokens).task.cached_tokens == 109
+    assert driver.run(prompt=STEM + tokens).opening.cached_tokens == 109
 
 
 def test_salts_share_nothing(driver):
@@ -69,17 +68,17 @@ def test_the_least_recently_used_ends_are_evicted_first(driver):
     first, second, third, fourth = ([token] * 100 for token in range(4))
     for prompt in (first, second, third, first, fourth):
         driver.run(prompt=prompt)
-    assert driver.run(prompt=first).task.cached_tokens == 100
-    assert driver.run(prompt=second).task.cached_tokens == 20
+    assert driver.run(prompt=first).opening.cached_tokens == 100
+    assert driver.run(prompt=second).opening.cached_tokens == 20
 
 
 def test_scoring_a_long_prompt_never_holds_all_its_logits(monkeypatch):
     with Driver(tiny_model(), max_num_batched_tokens=4096) as driver:
-        model, sizes = driver.engine._model, []
+        model, sizes = driver.engine._runner.model, []
         project = model.project
         monkeypatch.setattr(model, "project", lambda hidden, out: (sizes.append(out.nbytes), project(hidden, out)))
         tracemalloc.start()
-        rows = driver.run(prompt=list(range(4000)), prompt_scores=ScoreSpec(k=5)).task.prompt_rows
+        rows = driver.run(prompt=list(range(4000)), prompt_scores=ScoreSpec(k=5)).prompt_rows
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         assert len(rows) == 4000

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from logitd.engine.backends.cpu.backend import CpuBackend
+from logitd.engine.request import Sampling
 from logitd.engine.scores import ScoreSpec
 from logitd.engine.startup import tuned_backend
-from logitd.engine.task import Sampling
 from tests.support.engine import Driver
 from tests.support.models import tiny_model
 
@@ -80,17 +80,17 @@ def random_requests(rng, count):
             "seed": rng.randrange(2),
             "stop_ids": frozenset(rng.sample(range(V), 12)),
             "cache_salt": rng.choice(["", "", "", "other"]),
+            "client": rng.choice("ab"),
+            "priority": rng.choice([0, 0, 1]),
         }
 
 
 def assert_all_slots_accounted_for(driver):
     stats = driver.engine.stats()
     assert (stats.running, stats.waiting, stats.held_slots) == (0, 0, 0)
-    driver.engine.reset_prefix_cache()
-    tree = driver.engine._scheduler.tree
+    driver.engine.reset_prefix_cache().result()
+    driver.engine._scheduler.check_integrity()
     assert driver.engine.stats().cached_slots == 0
-    assert sorted(tree._free_stack[: tree.free]) == list(range(1, stats.cache_slots + 1))
-    assert not tree._children
 
 
 @pytest.mark.parametrize("like_a_gpu", [False, True])
@@ -114,14 +114,14 @@ def test_any_mix_equals_solo(seed, like_a_gpu):
                 if not all(outcome.finish_reason for outcome in outcomes):
                     driver.read_step()
             if rng.random() < 0.4:
-                aborted.add(victim := rng.choice(outcomes[-8:]).task)
-                driver.engine.abort([victim])
+                aborted.add(victim := rng.choice(outcomes[-8:]).request)
+                driver.engine.abort(victim)
         driver.wait(outcomes)
         assert_all_slots_accounted_for(driver)
     for request, outcome in zip(requests, outcomes, strict=True):
         solo = solo_driver(settings["dtype"], settings["device"]).run(**request)
         if outcome.finish_reason == "abort":
-            assert outcome.task in aborted
+            assert outcome.request in aborted
             assert solo.records.startswith(outcome.records)
             assert solo.tokens[: len(outcome.tokens)] == outcome.tokens
         else:
@@ -134,7 +134,7 @@ def test_preempted_twins_equal_solo(factory):
     """Equal samples fill the cache with equal tokens, which merge when their sequences leave."""
     request = {"prompt": [7] * 10, "max_tokens": 60, "seed": 1, "scores": ScoreSpec(k=2)}
     with Driver(model(), factory, device="cpu", kv_cache_tokens=100) as driver:
-        outcomes = driver.run_all(*({**request, "sample_index": index % 3} for index in range(9)))
+        outcomes = driver.run_all(*[{**request, "samples": 3}] * 3)
         assert driver.engine.stats().preemptions > 0
         assert_all_slots_accounted_for(driver)
     solos = [solo_driver("float32", "cpu").run(**request, sample_index=index).bits for index in range(3)]
@@ -146,4 +146,4 @@ def test_a_sample_scored_afterwards_has_the_same_bits():
     solo, spec = solo_driver("bfloat16", "auto"), ScoreSpec(k=5)
     sample = solo.run(prompt=[1, 2, 3], max_tokens=150, scores=spec)
     scored = solo.run(prompt=[1, 2, 3, *sample.tokens, *[9] * 300], prompt_scores=spec, score_from=3)
-    assert scored.task.prompt_rows[:150].tobytes() == sample.records
+    assert scored.prompt_rows[:150].tobytes() == sample.records

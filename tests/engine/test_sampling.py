@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 
+from logitd.engine.request import Sampling
 from logitd.engine.scores import ScoreSpec
-from logitd.engine.task import Sampling
 from logitd.errors import InvalidRequestError
 from tests.support.engine import Driver
 from tests.support.models import reference_logprobs, reference_model, tiny_model
@@ -122,5 +122,5 @@ def test_bans_that_leave_no_token_fail_that_task_alone(driver):
     sampling = Sampling(allowed_token_ids=(6,), bad_words=((6, 6),))
     request = {"prompt": PROMPT, "max_tokens": 5}
     failed, fine = driver.run_all({**request, "sampling": sampling}, request)
-    assert isinstance(failed.task.error, InvalidRequestError)
+    assert isinstance(failed.cause, InvalidRequestError)
     assert (failed.tokens, fine.finish_reason) == ([6], "length")

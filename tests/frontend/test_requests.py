@@ -10,7 +10,7 @@ from logitd.engine.config import EngineConfig
 from logitd.frontend.frontend import Frontend
 from logitd.frontend.limits import Limits
 from logitd.frontend.params import ChatParams
-from logitd.frontend.scoring import ScoreRequest
+from logitd.frontend.score_params import ScoreParams
 from logitd.server.bodies import CompletionBody
 from tests.support.llm import tiny_llm
 
@@ -35,7 +35,7 @@ def chat(frontend=None, messages=HELLO, prompt_token_ids=None, **fields):
 
 def score(frontend=None, **fields):
     default = {} if "items" in fields else {"continuations": [" is blue"]}
-    return (frontend or variant()).score(ScoreRequest(**default | fields))
+    return (frontend or variant()).score(ScoreParams(**default | fields))
 
 
 def refusal(request, *args, **fields):
@@ -98,8 +98,8 @@ def test_the_three_counts_share_one_ceiling():
     assert refusal(chat, off, logprobs=True).param == "logprobs"
     assert refusal(complete, off, return_entropy=True).param == "return_entropy"
     assert refusal(chat, top_logprobs=1).param == "top_logprobs"
-    assert chat(off, top_logprobs=0).tasks[0].scores is None
-    assert chat(logprobs="true").tasks[0].scores.k == 0
+    assert chat(off, top_logprobs=0).request.scores is None
+    assert chat(logprobs="true").request.scores.k == 0
     with pytest.raises(StartupError, match="--max-logprobs"):
         Frontend(tiny_llm()._engine, EngineConfig(max_logprobs=V + 1))
 
@@ -109,14 +109,14 @@ def test_null_means_omitted():
 
 
 def test_token_budgets():
-    assert complete().tasks[0].max_tokens == 16
-    assert complete(prompt=[5] * 512, max_tokens=100).tasks[0].max_tokens == 1
-    assert chat(max_tokens=9, max_completion_tokens=3).tasks[0].max_tokens == 3
-    [task] = chat().tasks
-    assert len(task.prompt) + task.max_tokens == 513
+    assert complete().request.sequences[0].max_tokens == 16
+    assert complete(prompt=[5] * 512, max_tokens=100).request.sequences[0].max_tokens == 1
+    assert chat(max_tokens=9, max_completion_tokens=3).request.sequences[0].max_tokens == 3
+    [given] = chat().request.sequences
+    assert len(given.prompt) + given.max_tokens == 513
     assert refusal(complete, min_tokens=5, max_tokens=4).param == "min_tokens"
-    assert complete(prompt=list(range(600)), truncate_prompt_tokens=3).tasks[0].prompt == [597, 598, 599]
-    assert len(complete(prompt="word " * 900, truncate_prompt_tokens=-1).tasks[0].prompt) == 512 - 16
+    assert complete(prompt=list(range(600)), truncate_prompt_tokens=3).prompts[0].token_ids == [597, 598, 599]
+    assert len(complete(prompt="word " * 900, truncate_prompt_tokens=-1).request.sequences[0].prompt) == 512 - 16
     assert refusal(complete, prompt="word " * 900, truncate_prompt_tokens=600).code == "context_length_exceeded"
 
 
@@ -127,8 +127,8 @@ def test_limits():
     assert "--max-choices" in str(refusal(score, small, continuations=["a b"] * 6))
     assert "base64" in str(refusal(complete, small, logprobs=100, max_tokens=11))
     assert refusal(score, small, context="A", top_logprobs=1001).param == "top_logprobs"
-    assert complete(small, logprobs=100, max_tokens=11, logprobs_format="base64").entries == 1100
-    assert chat(small, logprobs=True, top_logprobs=100, n=2).tasks[0].max_tokens == 5
+    assert complete(small, logprobs=100, max_tokens=11, logprobs_format="base64").request.sequences[0].max_tokens == 11
+    assert chat(small, logprobs=True, top_logprobs=100, n=2).request.sequences[0].max_tokens == 5
     messages = {str(refusal(complete, prompt=[5] * 500, prompt_logprobs=k)) for k in (-1, V)}
     assert len(messages) == 1
 
@@ -167,8 +167,8 @@ def test_the_models_generation_config(tmp_path, monkeypatch):
     shutil.copytree(engine.folder, tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("*.safetensors"))
     (tmp_path / "generation_config.json").write_text(json.dumps({"top_k": 1, "eos_token_id": [7, 8]}))
     monkeypatch.setattr(engine, "folder", tmp_path)
-    [task] = complete(Frontend(engine, EngineConfig())).tasks
-    assert (task.sampling.top_k, task.stop_ids) == (0, {2, 7, 8})
+    sampling = complete(Frontend(engine, EngineConfig())).request.sampling
+    assert (sampling.top_k, sampling.stop_ids) == (0, {2, 7, 8})
     opted_in = Frontend(engine, EngineConfig(generation_config="auto"))
-    assert complete(opted_in).tasks[0].sampling.top_k == 1
-    assert complete(opted_in, top_k=0).tasks[0].sampling.top_k == 0
+    assert complete(opted_in).request.sampling.top_k == 1
+    assert complete(opted_in, top_k=0).request.sampling.top_k == 0

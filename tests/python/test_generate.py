@@ -9,7 +9,7 @@ import pytest
 from safetensors.torch import load_file
 
 from logitd import LLM, EngineError, InvalidRequestError, Logprob, SamplingParams, StartupError
-from logitd.frontend.driver import Driver
+from logitd.frontend.dispatch import BlockingDispatcher
 from tests.support.llm import tiny_llm, wait_until_idle
 from tests.support.models import reference_logprobs, tiny_model
 
@@ -146,7 +146,7 @@ def test_an_abandoned_stream_and_ctrl_c_abort_their_work(llm, monkeypatch):
     before = wait_until_idle(llm).generated_tokens
     for _ in llm.generate(["a", "b"], long, stream=True, use_tqdm=False):
         break
-    monkeypatch.setattr(Driver, "wait", lambda _: signal.raise_signal(signal.SIGINT))
+    monkeypatch.setattr(BlockingDispatcher, "wait", lambda _: signal.raise_signal(signal.SIGINT))
     with pytest.raises(KeyboardInterrupt):
         llm.generate(["a", "b"], long, use_tqdm=False)
     monkeypatch.undo()
@@ -157,7 +157,7 @@ def test_an_abandoned_stream_and_ctrl_c_abort_their_work(llm, monkeypatch):
 def test_results_are_freed_without_the_cycle_collector(llm):
     gc.disable()
     try:
-        rows = weakref.ref(one(llm, prompt_logprobs=5, n=2).prompt_logprobs._rows)
+        rows = weakref.ref(one(llm, prompt_logprobs=5, n=2).prompt_logprobs.rows)
         one(llm)
         assert rows() is None
     finally:

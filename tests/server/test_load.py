@@ -110,3 +110,28 @@ def test_health_and_streams_keep_moving_beside_a_heavy_request(server, body, sta
             rounds += 1
     assert heavy.result().status_code == status and rounds > 1
     server.wait_until_idle()
+
+
+def test_a_full_queue_refuses_the_key_that_filled_it(guarded):
+    with ExitStack() as stack:
+        with paused(guarded):
+            flood = []
+            for count in range(1, 4):
+                flood.append(stack.enter_context(guarded.send(PATH, prompt="a", max_tokens=1)))
+                guarded.wait_for(sequences_waiting=count)
+            other = stack.enter_context(guarded.send(PATH, key="second-key", prompt="a", max_tokens=1))
+            assert reply_on(flood.pop()).status == 429
+            assert guarded.refusal(PATH, 429, prompt="a")["code"] == "overloaded"
+        assert [reply_on(connection).status for connection in (*flood, other)] == [200] * 3
+
+
+def test_priority_orders_a_keys_waiting_requests(guarded):
+    with ExitStack() as stack:
+        with paused(guarded):
+            body = {"prompt": [5] * 3000, "max_tokens": 1}
+            replies = []
+            for count, priority in enumerate((7, -7), 1):
+                replies.append(stack.enter_context(guarded.send(PATH, **body, cache_salt="ranked", priority=priority)))
+                guarded.wait_for(sequences_waiting=count)
+        cached = [json.load(reply_on(reply))["usage"]["prompt_tokens_details"]["cached_tokens"] for reply in replies]
+    assert cached == [3000, 0]

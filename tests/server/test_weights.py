@@ -61,3 +61,31 @@ def test_resetting_the_prefix_cache(guarded):
     guarded.complete(IDS, max_tokens=1)
     guarded.post("/reset_prefix_cache")
     assert guarded.complete(IDS, max_tokens=1)["usage"]["prompt_tokens_details"]["cached_tokens"] == 0
+
+
+def test_a_scoring_reply_comes_from_one_version_of_the_weights(trained, checkpoints):
+    continuations = [[first, *[260] * 500] for first in range(3, 60)]
+    before = trained.metrics()["steps_total"]
+    with trained.send("/v1/logprobs", False, context=[1], continuations=continuations, cache_salt="slow") as connection:
+        wait_until(lambda: trained.metrics()["steps_total"] > before + 3)
+        trained.post("/pause", mode="keep")
+        assert 0 < trained.metrics()["sequences_waiting"] < len(continuations) - 1
+        updated = trained.post("/update_weights", weight_dir="1")
+        trained.post("/resume")
+        reply = json.load(reply_on(connection))
+    fresh = trained.post("/v1/logprobs", context=[1], continuations=continuations)
+    assert (reply["results"], reply["system_fingerprint"]) == (fresh["results"], updated["system_fingerprint"])
+    assert updated["rounded_away"] == 0
+
+
+def test_clients_that_leave_a_waiting_pause_hold_no_thread(trained):
+    with trained.send("/v1/completions", prompt=IDS, max_tokens=8000, ignore_eos=True, cache_salt="slow"):
+        trained.wait_for(sequences_running=1)
+        waiting = [trained.send("/pause", mode="wait") for _ in range(12)]
+        trained.wait_for(open_requests=13)
+        for connection in waiting:
+            connection.close()
+        trained.wait_for(open_requests=1)
+        trained.post("/resume")
+        assert trained.complete(IDS, max_tokens=1)["usage"]["completion_tokens"] == 1
+        assert trained.metrics()["sequences_running"] == 1

@@ -4,18 +4,18 @@ import random
 
 import numpy as np
 
+from logitd.engine.request import Sampling
 from logitd.engine.scores import ScoreSpec
-from logitd.engine.task import Sampling
 from tests.support.models import reference_logprobs
 
 V = 500
 
 
 def assert_matches_transformers(model, outcome, tolerance=1e-3):
-    prompt, k = outcome.task.prompt, outcome.task.scores.k
+    prompt, k = outcome.prompt, outcome.request.scores.k
     ids = prompt + outcome.tokens
     expected = reference_logprobs(model, ids[:-1])
-    rows = np.concatenate([outcome.task.prompt_rows[1:], outcome.rows])
+    rows = np.concatenate([outcome.prompt_rows[1:], outcome.rows])
     assert rows["token_id"].tolist() == ids[1:]
     assert outcome.tokens == expected[len(prompt) - 1 :].argmax(-1).tolist()
     np.testing.assert_allclose(rows["logprob"], expected[np.arange(len(rows)), ids[1:]], atol=tolerance, rtol=0)

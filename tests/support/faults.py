@@ -6,31 +6,36 @@ import threading
 import time
 
 from logitd.cli import main
-from logitd.engine.engine import Engine
-from logitd.server.replies import CompletionReply
+from logitd.engine.scheduling.scheduler import Scheduler
+from logitd.frontend.generation import Generation
 
 
 def plant():
     """`hang` stops the engine until SIGUSR1. `slow` holds it to 20 steps a second, until the weights change."""
-    step, tokens_of, released = Engine._step, CompletionReply._tokens_of, threading.Event()
+    schedule, change_weights, read = Scheduler.schedule, Scheduler.change_weights, Generation.read
+    released, cured = threading.Event(), set()
     signal.signal(signal.SIGUSR1, lambda *_: released.set())
 
-    def faulty_step(engine):
-        salts = {task.cache_salt[-4:] for task in engine._scheduler.tasks if len(task.weight_versions) < 2}
+    def faulty_schedule(scheduler):
+        salts = {request.cache_salt[-4:].lstrip(":") for request in scheduler.requests if request not in cured}
         if "die" in salts:
             raise RuntimeError("planted")
         if "hang" in salts:
             released.wait()
         if "slow" in salts:
             time.sleep(0.05)
-        step(engine)
+        return schedule(scheduler)
 
-    def faulty_tokens_of(reply, output):
-        if reply.body.cache_salt == "raise":
-            raise KeyError(output.prompt.text)
-        return tokens_of(reply, output)
+    def curing_change_weights(scheduler, weights):
+        cured.update(scheduler.requests)
+        change_weights(scheduler, weights)
 
-    Engine._step, CompletionReply._tokens_of = faulty_step, faulty_tokens_of
+    def faulty_read(job):
+        if job.params.cache_salt == "raise":
+            raise KeyError(job.prompts[0].text)
+        return read(job)
+
+    Scheduler.schedule, Scheduler.change_weights, Generation.read = faulty_schedule, curing_change_weights, faulty_read
 
 
 if __name__ == "__main__":

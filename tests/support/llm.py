@@ -15,7 +15,7 @@ def tiny_llm(**flags):
 def wait_until_idle(llm):
     """Return the engine's statistics once it has taken in all earlier calls and holds no work."""
     engine = llm._engine
-    engine.resume()
+    engine.resume().result()
     deadline = time.monotonic() + 30
     while (stats := engine.stats()).running or stats.waiting or stats.held_slots:
         assert time.monotonic() < deadline

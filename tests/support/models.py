@@ -8,6 +8,7 @@ from functools import cache
 from pathlib import Path
 
 import torch
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -54,6 +55,14 @@ def _build(model_type, seed, config):
     if model.config.vocab_size >= TINY["vocab_size"]:  # Smaller ones take only ids, and need no network.
         for name in ("tokenizer.json", "tokenizer_config.json"):
             shutil.copyfile(locate_smol() / name, folder / name)
+    return folder
+
+
+def edited_model(model, edit) -> Path:
+    """A copy, after `edit` has changed its dict of weights."""
+    folder = shutil.copytree(model, scratch_folder("edited"), dirs_exist_ok=True)
+    edit(weights := load_file(model / "model.safetensors"))
+    save_file(weights, folder / "model.safetensors")
     return folder
 
 

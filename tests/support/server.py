@@ -119,7 +119,7 @@ class Server(Client):
 
         return OpenAI(base_url=f"{self.url}/v1", api_key=self.key or "none", max_retries=0, http_client=self.http)
 
-    def send(self, path, small_buffer=True, **body):
+    def send(self, path, small_buffer=True, key=None, **body):
         """Send a request on a bare socket, and read nothing: a client that is slow, or leaves."""
         connection = socket.socket()
         if small_buffer:
@@ -127,7 +127,7 @@ class Server(Client):
         connection.settimeout(60)
         connection.connect(("127.0.0.1", self.port))
         data = json.dumps(body)
-        head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {self.key}\r\n"
+        head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {key or self.key}\r\n"
         connection.sendall(f"{head}Content-Length: {len(data)}\r\n\r\n{data}".encode())
         return connection
 

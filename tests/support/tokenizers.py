@@ -7,8 +7,8 @@ import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
 
+from logitd.tokenization.chat.tokenizer import ChatTokenizer
 from logitd.tokenization.lengths import Length
-from logitd.tokenization.tokenizer import Tokenizer
 from tests.support.models import locate_smol, scratch_folder
 
 PIECES_VOCAB_SIZE = 512  # A little more than the tokenizer has.
@@ -65,12 +65,12 @@ def chat_ids(tokenizer, messages, length=None, start=False, **options):
 
 @cache
 def smol_tokenizer():
-    return Tokenizer(locate_smol(), 49152)
+    return ChatTokenizer(locate_smol(), 49152)
 
 
 @cache
 def pieces_tokenizer(template="plain"):
-    return Tokenizer(pieces_folder(), PIECES_VOCAB_SIZE, chat_template=TEMPLATES[template])
+    return ChatTokenizer(pieces_folder(), PIECES_VOCAB_SIZE, chat_template=TEMPLATES[template])
 
 
 @cache

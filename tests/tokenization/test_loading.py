@@ -8,7 +8,7 @@ import sentencepiece
 import tiktoken
 
 from logitd.errors import StartupError
-from logitd.tokenization.tokenizer import Tokenizer
+from logitd.tokenization.chat.tokenizer import ChatTokenizer
 from tests.support.models import locate_smol
 from tests.support.tokenizer_kinds import CORPUS, WORDS, byte_level, file_tokenizer, model_with
 
@@ -16,7 +16,7 @@ TEXTS = ["The sky is blue", "Steps:\n\n1. Boil  water, 12345 times", "café 東�
 
 
 def load(folder):
-    return Tokenizer(folder, 50304)
+    return ChatTokenizer(folder, 50304)
 
 
 def spelt(tokenizer, text):
@@ -110,6 +110,6 @@ def test_a_broken_file_is_named(tmp_path, name):
 
 def test_a_folder_without_a_tokenizer(tmp_path):
     with pytest.raises(StartupError, match="no tokenizer"):
-        Tokenizer(tmp_path, 1000)
-    tokenizer = Tokenizer(tmp_path, 1000, allow_missing=True)
+        ChatTokenizer(tmp_path, 1000)
+    tokenizer = ChatTokenizer(tmp_path, 1000, allow_missing=True)
     assert tokenizer.decode(tokenizer.encode("東 a")) == "東 a"

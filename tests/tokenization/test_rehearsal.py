@@ -16,12 +16,12 @@ TANGLE = r"(.{1,40}\s?){1,300}"
 
 
 @cache
-def planner():
+def rule_maker():
     return RuleMaker(smol_tokenizer())
 
 
-def plan_for(**output):
-    return planner().completion(OutputFormat.from_request(**output), ())
+def rules_for(**output):
+    return rule_maker().completion(OutputFormat.from_request(**output), ())
 
 
 def with_text_like(pattern):
@@ -33,7 +33,7 @@ def with_text_like(pattern):
     ("output", "start"), [({"guided_regex": WORDS}, ""), ({"guided_json": with_text_like(WORDS)}, '{"text": "')]
 )
 def test_a_counted_repeat_of_words_holds_for_a_long_reply(output, start):
-    constraint, tokenizer = plan_for(**output).constraint(), smol_tokenizer()
+    constraint, tokenizer = rules_for(**output).new_constraint(), smol_tokenizer()
     text = start + "Uncharacteristically long words leave the count of repeats wide open " * 12
     for token_id in tokenizer.backend.encode(text, add_special_tokens=False).ids:
         assert np.unpackbits(constraint.allowed().view(np.uint8), bitorder="little")[token_id]
@@ -51,7 +51,7 @@ def test_a_counted_repeat_of_words_holds_for_a_long_reply(output, start):
 )
 def test_what_would_fail_in_mid_reply_is_refused(field, value, reason):
     with pytest.raises(InvalidRequestError, match=f"{field} cannot be enforced: .*{reason}"):
-        plan_for(**{field: value})
+        rules_for(**{field: value})
 
 
 @pytest.mark.parametrize("pattern", [r"(\d{1,3}\.){3}\d{1,3}", r"[\w.]+@\w+\.\w+", r"\w{1,200}", r"(\w+\s?)+"])

@@ -20,18 +20,18 @@ STRICT_WEATHER = {"type": "function", "function": WEATHER["function"] | {"strict
 
 
 @cache
-def planner(template):
+def rule_maker(template):
     return RuleMaker(pieces_tokenizer(template))
 
 
-def plan_for(template="plain", tools=None, choice=None, parallel=None, think=None, **output):
+def rules_for(template="plain", tools=None, choice=None, parallel=None, think=None, **output):
     offered = Tools.from_request(tools, choice, parallel)
     prompt = pieces_tokenizer(template).chat.render(
         [{"role": "user", "content": "What is </think> or <think>?"}],
         tools=tools,
         variables={"enable_thinking": think},
     )
-    return planner(template).chat(prompt.turn, OutputFormat.from_request(**output), offered, {END})
+    return rule_maker(template).chat(prompt.turn, OutputFormat.from_request(**output), offered, {END})
 
 
 def allowed_tools(mode, *names):
@@ -45,24 +45,24 @@ def allowed_ids(constraint):
     return np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little"))
 
 
-def random_replies(plan, count=20, leaning=1):
+def random_replies(rules, count=20, leaning=1):
     """Yield the parsed result of random walks through the grammar, which lean towards added tokens so that they end."""
     rng, tokenizer = np.random.default_rng(0), pieces_tokenizer()
     weights = np.ones(PIECES_VOCAB_SIZE) * leaning
     weights[[*tokenizer.special_ids, tokenizer.added_ids["</think>"]]] = 20
     for _ in range(count):
-        constraint, ids = plan.constraint(), []
+        constraint, ids = rules.new_constraint(), []
         while END not in ids:
             options = allowed_ids(constraint)
             ids.append(int(rng.choice(options, p=weights[options] / weights[options].sum())))
             constraint.advance(ids[-1])
-        text = TextStream(tokenizer.text_table(True, plan.keep)).finish(ids, END).text
-        parser = plan.parser()
+        text = TextStream(tokenizer.text_table(True, rules.keep)).finish(ids, END).text
+        parser = rules.parser()
         yield (*parser.feed(text, final=True), parser.finish_reason("stop")) if parser else (text, "", [], "stop")
 
 
-def accepts(plan, text):
-    constraint = plan.constraint()
+def accepts(rules, text):
+    constraint = rules.new_constraint()
     # The leading tag keeps SentencePiece from adding a space.
     for token_id in [*pieces_tokenizer().encode(f"<s>{text}")[1:], END]:
         if token_id not in allowed_ids(constraint):
@@ -84,15 +84,15 @@ def accepts(plan, text):
 )
 @pytest.mark.parametrize("template", ["plain", "thinking", "mistral args"])
 def test_replies_follow_the_format(template, output, pattern):
-    for content, *_ in random_replies(plan_for(template, **output)):
+    for content, *_ in random_replies(rules_for(template, **output)):
         assert re.fullmatch(pattern, content)
 
 
 @pytest.mark.parametrize("wanted", [{"type": "json_object"}, {"type": "json_schema", "json_schema": {"name": "x"}}])
 def test_json_without_a_schema_takes_any_object_and_nothing_else(wanted):
-    plan = plan_for(response_format=wanted)
-    assert accepts(plan, '{"a": [1, null], "b": {}}')
-    assert not any(accepts(plan, text) for text in ("[1]", '{"a": 1', '{"a": 1} and more'))
+    rules = rules_for(response_format=wanted)
+    assert accepts(rules, '{"a": [1, null], "b": {}}')
+    assert not any(accepts(rules, text) for text in ("[1]", '{"a": 1', '{"a": 1} and more'))
 
 
 @pytest.mark.parametrize("template", TEMPLATES)
@@ -107,7 +107,7 @@ def test_json_without_a_schema_takes_any_object_and_nothing_else(wanted):
 )
 def test_a_demanded_call_is_always_made_and_valid(template, choice, parallel, names):
     seen, most = set(), 0
-    for content, _, calls, reason in random_replies(plan_for(template, [WEATHER, CLOCK], choice, parallel)):
+    for content, _, calls, reason in random_replies(rules_for(template, [WEATHER, CLOCK], choice, parallel)):
         assert (content, reason) == ("", "tool_calls")
         for call in calls:
             assert re.fullmatch("[a-z0-9]{9}" if "mistral" in template else r"call_\w+", call.id)
@@ -130,8 +130,8 @@ def test_a_demanded_call_is_always_made_and_valid(template, choice, parallel, na
 )
 def test_auto_is_free_unless_a_tool_is_strict_or_calls_are_single(template, call):
     good, bad = call.replace("CITY", '"Oslo"'), call.replace("CITY", "3")
-    assert plan_for(template, [WEATHER]).constraint() is None
-    strict, single = plan_for(template, [STRICT_WEATHER]), plan_for(template, [WEATHER], parallel=False)
+    assert rules_for(template, [WEATHER]).new_constraint is None
+    strict, single = rules_for(template, [STRICT_WEATHER]), rules_for(template, [WEATHER], parallel=False)
     assert [accepts(strict, text) for text in ("No call <here>.", good, bad)] == [True, True, False]
     assert [accepts(single, text) for text in ("No call <here>.", bad, f"{good}\n{good}")] == [True, True, False]
 
@@ -147,35 +147,35 @@ def test_auto_is_free_unless_a_tool_is_strict_or_calls_are_single(template, call
 def test_only_allowed_tools_can_be_called(weather, mode, expected):
     call = '<tool_call>\n{{"name": "{}", "arguments": {}}}\n</tool_call>'.format
     good, bad, other = call("weather", '{"city": "Oslo"}'), call("weather", '{"city": 3}'), call("clock", "{}")
-    plan = plan_for("hermes", [weather, CLOCK], allowed_tools(mode, "weather"))
-    assert [accepts(plan, text) for text in ("No call.", good, f"{good}\n{good}", bad, other)] == expected
+    rules = rules_for("hermes", [weather, CLOCK], allowed_tools(mode, "weather"))
+    assert [accepts(rules, text) for text in ("No call.", good, f"{good}\n{good}", bad, other)] == expected
     assert Tools.from_request([weather, CLOCK], allowed_tools(mode, "weather")).definitions == [weather, CLOCK]
 
 
 def test_with_tools_and_a_format_a_reply_is_one_or_the_other():
     call = '<tool_call>\n{"name": "clock", "arguments": {}}\n</tool_call>'
     for choice, expected in [("auto", [True, True]), ("none", [True, False]), ("required", [False, True])]:
-        plan = plan_for("hermes", [CLOCK], choice, guided_choice=["yes"])
-        assert [accepts(plan, text) for text in ("yes", call, "no")] == [*expected, False]
-    assert plan_for("hermes", [CLOCK], "none").parser() is None
+        rules = rules_for("hermes", [CLOCK], choice, guided_choice=["yes"])
+        assert [accepts(rules, text) for text in ("yes", call, "no")] == [*expected, False]
+    assert rules_for("hermes", [CLOCK], "none").parser() is None
 
 
 @pytest.mark.parametrize(
     ("think", "expected"), [(None, [True, True, False]), (True, [False, True, True]), (False, [True, False, False])]
 )
 def test_the_format_applies_after_any_reasoning(think, expected):
-    plan = plan_for("thinking", think=think, guided_choice=["yes"])
-    assert [accepts(plan, text) for text in ("yes", "<think>Hm.</think>\n\nyes", "Hm.</think>yes")] == expected
+    rules = rules_for("thinking", think=think, guided_choice=["yes"])
+    assert [accepts(rules, text) for text in ("yes", "<think>Hm.</think>\n\nyes", "Hm.</think>yes")] == expected
 
 
 def test_a_complete_grammar_allows_exactly_the_ids_that_end_the_reply():
-    plan = planner("plain").completion(OutputFormat.from_request(guided_choice=[""]), {40})
-    assert list(allowed_ids(plan.constraint())) == sorted(plan.stop_ids) == [END, 40]
+    rules = rule_maker("plain").completion(OutputFormat.from_request(guided_choice=[""]), {40})
+    assert list(allowed_ids(rules.new_constraint())) == sorted(rules.stop_ids) == [END, 40]
 
 
 def test_a_forbidden_token_is_an_error_and_not_a_wrong_reply():
     with pytest.raises(InvalidRequestError, match="guided_choice"):
-        plan_for(guided_choice=["yes"]).constraint().advance(40)
+        rules_for(guided_choice=["yes"]).new_constraint().advance(40)
 
 
 def schema_format(schema):
@@ -216,10 +216,10 @@ def schema_format(schema):
 )
 def test_bad_requests_name_the_field(request_fields, param):
     with pytest.raises(InvalidRequestError) as caught:
-        plan_for(**request_fields)
+        rules_for(**request_fields)
     assert caught.value.param == param
 
 
 def test_a_long_chain_of_references_does_not_overflow_the_stack():
     chain = {f"a{i}": {"$ref": f"#/$defs/a{i + 1}"} for i in range(10_000)} | {"a10000": {"const": 7}}
-    assert accepts(plan_for(guided_json={"$ref": "#/$defs/a0", "$defs": chain}), "7")
+    assert accepts(rules_for(guided_json={"$ref": "#/$defs/a0", "$defs": chain}), "7")

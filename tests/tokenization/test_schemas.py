@@ -21,7 +21,7 @@ from pydantic import BaseModel, Field
 
 from logitd.errors import InvalidRequestError
 from tests.support.tokenizers import PIECES_VOCAB_SIZE, pieces_tokenizer
-from tests.tokenization.test_reply import accepts, plan_for, random_replies, schema_format
+from tests.tokenization.test_reply import accepts, random_replies, rules_for, schema_format
 
 WALKS = 8
 
@@ -106,11 +106,11 @@ FIELDS = {
 }
 
 
-def short_replies(plan, count=WALKS):
+def short_replies(rules, count=WALKS):
     """Lean towards the signs that close a value, so that walks through open objects end soon."""
     weights = np.ones(PIECES_VOCAB_SIZE)
     weights[[i for i, token in enumerate(pieces_tokenizer().token_bytes) if token in (b'"', b"}", b"]")]] = 5
-    return random_replies(plan, count, weights)
+    return random_replies(rules, count, weights)
 
 
 def as_tool(schema):
@@ -120,9 +120,9 @@ def as_tool(schema):
 def check_model(model):
     strict = openai.pydantic_function_tool(model)["function"]["parameters"]
     for schema in (model.model_json_schema(), strict):
-        for content, *_ in short_replies(plan_for(**schema_format(schema))):
+        for content, *_ in short_replies(rules_for(**schema_format(schema))):
             model.model_validate_json(content)
-        for _, _, [call], _ in short_replies(plan_for("hermes", as_tool(schema), "required", False)):
+        for _, _, [call], _ in short_replies(rules_for("hermes", as_tool(schema), "required", False)):
             model.model_validate_json(call.arguments)
 
 
@@ -157,14 +157,14 @@ def test_a_recursive_model_may_be_the_root(model):
 )
 def test_narrowing_keeps_ordinary_values(kind, good, bad):
     adapter = pydantic.TypeAdapter(kind)
-    plan = plan_for(guided_json=adapter.json_schema())
+    rules = rules_for(guided_json=adapter.json_schema())
     for value in good:
         adapter.validate_json(text := json.dumps(value, ensure_ascii=False))
-        assert accepts(plan, text), text
+        assert accepts(rules, text), text
     for value in bad:
         with pytest.raises(pydantic.ValidationError):
             adapter.validate_json(text := json.dumps(value))
-        assert not accepts(plan, text), text
+        assert not accepts(rules, text), text
 
 
 INTEGER = {"type": "integer"}
@@ -195,9 +195,9 @@ CLOSED = {"type": "object", "additionalProperties": False}
     ],
 )
 def test_jsonschema_accepts_every_reply(schema, example):
-    plan, validator = plan_for(guided_json=schema), jsonschema.Draft202012Validator(schema)
-    assert accepts(plan, json.dumps(example))
-    for content, *_ in short_replies(plan, 20):
+    rules, validator = rules_for(guided_json=schema), jsonschema.Draft202012Validator(schema)
+    assert accepts(rules, json.dumps(example))
+    for content, *_ in short_replies(rules, 20):
         validator.validate(json.loads(content))
 
 
@@ -221,11 +221,11 @@ def test_what_cannot_be_enforced_is_refused_by_name(schema, keyword):
         {"tools": as_tool({"properties": {"a": schema}, "$defs": schema.get("$defs", {})}), "choice": "required"},
     ):
         with pytest.raises(InvalidRequestError, match=f"cannot be enforced: .*{keyword}") as caught:
-            plan_for(**request)
+            rules_for(**request)
         assert not re.search("coerce|lenient|option", str(caught.value))
 
 
 def test_a_schema_that_needs_endless_rewriting_is_refused():
     schema = {"required": [f"a{i}" for i in range(2000)], "patternProperties": {f"^b{i}$": {} for i in range(2000)}}
     with pytest.raises(InvalidRequestError, match="too complex"):
-        plan_for(guided_json=schema)
+        rules_for(guided_json=schema)

@@ -4,7 +4,7 @@ import pytest
 
 from logitd.errors import InvalidRequestError
 from logitd.tokenization.chat.reply import RuleMaker
-from logitd.tokenization.tokenizer import Tokenizer
+from logitd.tokenization.chat.tokenizer import ChatTokenizer
 from tests.support.tokenizers import PIECES_VOCAB_SIZE, TEMPLATES, WEATHER, chat_ids, pieces_folder
 
 ANY_ROLE = "{% for m in messages %}{{ m.role | capitalize }}: {{ m.content }}\n{% endfor %}"
@@ -23,7 +23,7 @@ FIXED_ROLES = (
 
 
 def with_template(template):
-    return Tokenizer(pieces_folder(), PIECES_VOCAB_SIZE, chat_template=template)
+    return ChatTokenizer(pieces_folder(), PIECES_VOCAB_SIZE, chat_template=template)
 
 
 def conversation(*turns):

@@ -11,8 +11,8 @@ from transformers import PreTrainedTokenizerFast
 
 from logitd.errors import InvalidRequestError, StartupError
 from logitd.tokenization.chat import markup
+from logitd.tokenization.chat.tokenizer import ChatTokenizer
 from logitd.tokenization.lengths import Length
-from logitd.tokenization.tokenizer import Tokenizer
 from tests.support.models import locate_smol
 from tests.support.tokenizers import (
     PIECES_VOCAB_SIZE,
@@ -139,7 +139,7 @@ def test_special_tokens_in_tool_calls_and_results_stay_text():
 
 
 def test_trusted_special_tokens_count():
-    tokenizer = Tokenizer(pieces_folder(), 512, chat_template=TEMPLATES["plain"], trust_special_tokens=True)
+    tokenizer = ChatTokenizer(pieces_folder(), 512, chat_template=TEMPLATES["plain"], trust_special_tokens=True)
     assert encode_chat(tokenizer, user("</s>"))[0].count(2) == 1
 
 
@@ -194,12 +194,12 @@ def test_bad_conversations_name_the_field(messages, options, param):
 )
 def test_template_problems_are_explained(template, message):
     with pytest.raises(InvalidRequestError, match=message):
-        encode_chat(Tokenizer(pieces_folder(), 512, chat_template=template), CHAT)
+        encode_chat(ChatTokenizer(pieces_folder(), 512, chat_template=template), CHAT)
 
 
 def test_a_template_that_cannot_compile_stops_start_up():
     with pytest.raises(StartupError, match="line 2"):
-        Tokenizer(pieces_folder(), 512, chat_template="fine\n{% for %}")
+        ChatTokenizer(pieces_folder(), 512, chat_template="fine\n{% for %}")
 
 
 def test_the_limit_is_exact_even_for_very_long_tokens():
@@ -246,7 +246,7 @@ def test_only_the_end_of_a_huge_text_is_read_to_truncate_it(tokenizer):
 
 def test_a_token_that_the_weights_lack_is_refused():
     with pytest.raises(InvalidRequestError, match="weights lack"):
-        encode(Tokenizer(pieces_folder(), 300), ["[INST]"])
+        encode(ChatTokenizer(pieces_folder(), 300), ["[INST]"])
 
 
 def test_threads_share_a_tokenizer(tokenizer):
@@ -257,9 +257,9 @@ def test_threads_share_a_tokenizer(tokenizer):
 
 def test_the_end_of_turn_comes_from_the_template():
     template = "{% for m in messages %}{{ m.content }} [/INST]{% endfor %}"
-    tokenizer = Tokenizer(pieces_folder(), 512, chat_template=template)
+    tokenizer = ChatTokenizer(pieces_folder(), 512, chat_template=template)
     assert tokenizer.token_strings[tokenizer.end_of_turn_id] == "[/INST]"
-    assert Tokenizer(pieces_folder(), 512).end_of_turn_id == 2
+    assert ChatTokenizer(pieces_folder(), 512).end_of_turn_id == 2
 
 
 def test_bad_words_are_spelt_with_and_without_a_space(tokenizer):

@@ -1,7 +1,11 @@
 """Compiles grammars with llguidance, and gives the engine a token mask for each step."""
 
 import functools
+import time
+import weakref
 from collections.abc import Collection
+from concurrent.futures import Future, ThreadPoolExecutor
+from math import ceil
 
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
@@ -14,6 +18,8 @@ from logitd.tokenization.chat.rehearsal import rehearse
 from logitd.tokenization.tokenizer import Tokenizer
 
 _MOST_REHEARSALS = 32
+_SLOW_MASK_SECONDS = 0.002
+_slow_masks = ThreadPoolExecutor(2, "logitd-masks")
 
 
 class GrammarCompiler:
@@ -41,27 +47,45 @@ class GrammarCompiler:
 
 
 class GrammarConstraint:
-    """One sequence's `Task.constraint`. Once the grammar is complete it allows `stop_ids`."""
+    """One sequence's constraint in the engine. Once the grammar is complete it allows `stop_ids`.
+
+    A mask mostly takes microseconds, but an ambiguous grammar's can take seconds. After a slow one, the next is made
+    in another thread, so that only this sequence waits for it.
+    """
 
     def __init__(self, start: LLMatcher, vocab_size: int, stop_ids: Collection[int], param: str) -> None:
         self._matcher = start.deep_copy()
         self._vocab_size = vocab_size
         self._stop_ids = stop_ids
         self._param = param
+        self._last_token: int | None = None  # Until the matcher has taken it.
+        self._was_slow = False
+        self._pending: Future[NDArray[np.int32]] | None = None
+
+    @property
+    def ready(self) -> bool:
+        return self._pending is None or self._pending.done()
 
     def allowed(self) -> NDArray[np.int32]:
+        return self._pending.result() if self._pending else self._mask()
+
+    def advance(self, token_id: int) -> None:
+        self._last_token = None if token_id in self._stop_ids else token_id
+        self._pending = _slow_masks.submit(_weakly, weakref.ref(self)) if self._was_slow else None
+
+    def _mask(self) -> NDArray[np.int32]:
+        began = time.thread_time()
+        if self._last_token is not None:
+            self._matcher.consume_token(self._last_token)
+            self._last_token = None
         bits, end = bytearray(self._matcher.compute_bitmask()), self._vocab_size
+        self._was_slow = time.thread_time() - began > _SLOW_MASK_SECONDS
         self._check()
         if bits[end // 8] >> end % 8 & 1:
             bits[end // 8] ^= 1 << end % 8
             for token_id in self._stop_ids:
                 bits[token_id // 8] |= 1 << token_id % 8
-        return np.frombuffer(bits, np.int32, -(-end // 32))
-
-    def advance(self, token_id: int) -> None:
-        if token_id not in self._stop_ids:
-            self._matcher.consume_token(token_id)
-            self._check()
+        return np.frombuffer(bits, np.int32, ceil(end / 32))
 
     def _check(self) -> None:
         if self._matcher.is_error():
@@ -70,6 +94,11 @@ class GrammarConstraint:
                 "token that it allows.",
                 self._param,
             )
+
+
+def _weakly(constraint: "weakref.ref[GrammarConstraint]") -> NDArray[np.int32]:
+    """The masks of an aborted request are not worth making."""
+    return alive._mask() if (alive := constraint()) else np.empty(0, np.int32)
 
 
 class _Vocabulary:

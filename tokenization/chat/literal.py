@@ -2,7 +2,6 @@
 
 import re
 import secrets
-from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
@@ -17,11 +16,12 @@ class LiteralSpecials:
     spaces around special tokens come out as the model's own tokenizer has them.
     """
 
-    def __init__(self, raw: Encoder, special_ids: Mapping[str, int]) -> None:
+    def __init__(self, raw: Encoder) -> None:
         self._raw = raw
+        added = raw.backend.get_added_tokens_decoder()
         # Digits survive a template's `tojson`, `upper` and `trim`, and callers cannot guess these.
         secret = str(secrets.randbits(96))
-        self._alias = {content: f"{secret}{token_id:07d}" for content, token_id in special_ids.items()}
+        self._alias = {token.content: f"{secret}{i:07d}" for i, token in added.items() if token.special}
         self._opposite = self._alias | {alias: content for content, alias in self._alias.items()}
         specials = "|".join(map(re.escape, sorted(self._alias, key=len, reverse=True))) or "(?!)"
         self._special = re.compile(specials)

@@ -6,7 +6,10 @@ import numpy as np
 from llguidance import LLMatcher
 from numpy.typing import NDArray
 
+from logitd.cancellation import stop_if_unwanted
+
 _STEPS = 12
+_LONGEST_WALK = 128  # Bytes. An ambiguous grammar costs the cube of this.
 _LARGE_COUNT = r"\{(?:\d+,)?\d{2,},?\}"
 _WIDE_REPEAT = re.compile(rf"[*+]|\{{\d,\}}|{_LARGE_COUNT}")
 _MANY_REPEATS = 30
@@ -24,15 +27,17 @@ def rehearse(start: LLMatcher, token_lengths: NDArray[np.int64]) -> LLMatcher | 
     rng = np.random.default_rng(0)
     # A long token, repeated, piles up ambiguity in few masks. Short ones pass more branches, and so their dead ends.
     for pick, most_repeats in ((np.argmax, 8), (np.argmin, 1)):
-        matcher = start.deep_copy()
+        matcher, walked = start.deep_copy(), 0
         for step in range(_STEPS):
+            stop_if_unwanted()
             mask = np.frombuffer(matcher.compute_bitmask(), np.uint8)
             if matcher.is_error():
                 return matcher
             allowed = np.flatnonzero(np.unpackbits(mask, count=len(token_lengths), bitorder="little").view(bool))
-            if not len(allowed):
+            if not len(allowed) or walked > _LONGEST_WALK:
                 break
             sample = rng.choice(allowed, 32)
             repeats = min(1 + step, most_repeats)  # Few at first, as llguidance bounds only the work of a mask.
-            matcher.try_consume_tokens([int(sample[pick(token_lengths[sample])])] * repeats)
+            token_id = int(sample[pick(token_lengths[sample])])
+            walked += matcher.try_consume_tokens([token_id] * repeats) * token_lengths[token_id]
     return None

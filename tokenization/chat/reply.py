@@ -9,22 +9,22 @@ from logitd.tokenization.chat.formats import OutputFormat
 from logitd.tokenization.chat.grammar import GrammarWriter
 from logitd.tokenization.chat.markup import HERMES, CallFormat, Thinking, find_thinking
 from logitd.tokenization.chat.parsing import ReplyParser
+from logitd.tokenization.chat.tokenizer import ChatTokenizer
 from logitd.tokenization.chat.tools import Tools
-from logitd.tokenization.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True, slots=True)
 class ReplyRules:
     stop_ids: frozenset[int]
     keep: frozenset[int]  # Special tokens that the parser must see.
-    constraint: Callable[[], GrammarConstraint | None]  # Makes one for each sequence.
+    new_constraint: Callable[[], GrammarConstraint] | None  # Makes one for each sequence.
     parser: Callable[[], ReplyParser | None]  # Makes one for each choice; None where all text is content.
 
 
 class RuleMaker:
     """Safe to share between threads. Its methods block while a grammar compiles."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: ChatTokenizer) -> None:
         self._tokenizer = tokenizer
         self._compiler = GrammarCompiler(tokenizer)
         self._special_ids = {text: i for text, i in tokenizer.added_ids.items() if i in tokenizer.special_ids}
@@ -61,7 +61,7 @@ class RuleMaker:
         if tools and form:
             alternatives = _with_calls(writer, alternatives, form, tools)
         if not alternatives:
-            return ReplyRules(frozenset(stop_ids), keep, lambda: None, parser)
+            return ReplyRules(frozenset(stop_ids), keep, None, parser)
 
         param = wanted.param if wanted and not tools else "tools"
         start = self._compiler.compile(writer.finish(alternatives, thinking), param)

@@ -63,7 +63,7 @@ class ChatTemplates:
                 "This model has no chat template. Send a plain prompt, or start with --chat-template.", "messages"
             )
         try:
-            typed = [*self._with_tools(template_messages(messages, template), tools), dict(variables or {})]
+            typed: list[Any] = [*self._with_tools(template_messages(messages, template), tools), dict(variables or {})]
             hidden = self._literal.hide(typed) if self._literal else typed
         except RecursionError:
             raise InvalidRequestError("messages or tools are nested too deeply.", "messages") from None

@@ -24,13 +24,14 @@ from logitd.engine.backends.cpu.vectors import (
     total,
     where,
 )
+from logitd.engine.sizes import round_up
 
 # A query's state is these vectors. Sums are kept by lane, and the others fill all lanes. Scores are powers of two.
 _PEAK, _WEIGHT, _SCALE, _DECAY, _UNIT, _STATE_SIZE = range(0, 6 * LANES, LANES)
 
 
 def scratch_floats(queries: int, dim: int) -> int:
-    width = -(-dim // PANEL) * PANEL
+    width = round_up(dim, PANEL)
     return (2 * TILE_ROWS + 4 + 2 * width) * BLOCK + queries * (2 * width + _STATE_SIZE)
 
 
@@ -40,7 +41,7 @@ def attend(
     qkv: Pointer,
     cache: Pointer,
     positions: Pointer,
-    lanes: Pointer,
+    seats: Pointer,
     tile_starts: Pointer,
     tile_sizes: Pointer,
     slot_table: Pointer,
@@ -73,9 +74,9 @@ def attend(
     after, head_after = tiles - 1 - (task + 1) // kv_heads, cache + (task + 1) % kv_heads * head_size
     row_after = tile_starts[max(after, 0)]
     block_after = _first_block(positions[row_after], reach)
-    slots_after = slot_table + (lanes[row_after] * table_width + block_after)
+    slots_after = slot_table + (seats[row_after] * table_width + block_after)
     next_task = head_after, slots_after, positions[row_after] + 1 - block_after
-    slots, cache = slot_table + lanes[start] * table_width, cache + kv_head * head_size
+    slots, cache = slot_table + seats[start] * table_width, cache + kv_head * head_size
     depth, width = depth_of(cache, slot_size), (dim + PANEL - 1) // PANEL * PANEL
 
     products = scores + TILE_ROWS * BLOCK  # [TILE_ROWS, PANEL], as are the scores.

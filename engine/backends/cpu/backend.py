@@ -10,13 +10,15 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from logitd.engine.backends.base import Attention, Backend, Batch, Controls, Linear, Summary
+from logitd.engine.backends.base import Attention, Backend, Batch, Linear, Summary
 from logitd.engine.backends.cpu import attention, dense, head, resources
 from logitd.engine.backends.cpu.cache import rotate_and_store, slot_size
-from logitd.engine.backends.cpu.lowering import FEATURES, IS_X86
+from logitd.engine.backends.cpu.lowering import FEATURES, HAS_FMA, IS_X86
 from logitd.engine.backends.cpu.operations import Operation, operation
 from logitd.engine.backends.cpu.tiles import HAS_BFLOAT16_DOT, HAS_WHOLE_DOT, PANEL, TILE_ROWS
 from logitd.engine.backends.cpu.workers import Workers
+from logitd.engine.sizes import ceildiv, round_up
+from logitd.engine.step import Controls
 
 _HUGE_PAGE = 2 << 20
 _SLAB_BYTES = 64 << 20
@@ -43,7 +45,7 @@ class CpuBackend(Backend):
 
     @property
     def arithmetic(self) -> tuple[object, ...]:
-        return *super().arithmetic, self._paired_cache, "fma" in FEATURES or not IS_X86
+        return *super().arithmetic, self._paired_cache, HAS_FMA
 
     def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         """Large tensors come from NumPy, which asks the system for huge pages. Either way, pages are touched on use."""
@@ -54,7 +56,7 @@ class CpuBackend(Backend):
         return torch.from_numpy(memory[-memory.ctypes.data % _HUGE_PAGE :][:size]).view(dtype).view(shape)
 
     def new_linear(self, out_features: int, in_features: int, *, bias: bool = False, gated: bool = False) -> Linear:
-        panels = -(-out_features // (PANEL // 2 if gated else PANEL))
+        panels = ceildiv(out_features, PANEL // 2 if gated else PANEL)
         depth = in_features + (in_features % 2 if self._paired else 0)
         size = panels * depth * PANEL * self.dtype.itemsize
         # Matrices share slabs, so that small ones get huge pages too.
@@ -82,16 +84,16 @@ class CpuBackend(Backend):
         self._issue(dense.embed, len(out), 0, table.weight, token_ids, out, *layout)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor) -> None:
-        self._issue(dense.rms_norm, -(-len(x) // dense.ROWS_PER_TASK), 0, x, weight, out, *x.shape, float(eps))
+        self._issue(dense.rms_norm, ceildiv(len(x), dense.ROWS_PER_TASK), 0, x, weight, out, *x.shape, float(eps))
 
     def linear(self, x: Tensor, layer: Linear, out: Tensor, *, accumulate: bool = False) -> None:
         (rows, depth), (panels, panel_size) = x.shape, layer.weight.shape
         most_rows = max(8 * TILE_ROWS, _ROW_BLOCK_BYTES // (depth * x.itemsize))
-        blocks = -(-rows // most_rows)
-        block_rows = -(-rows // blocks // TILE_ROWS) * TILE_ROWS
+        blocks = ceildiv(rows, most_rows)
+        block_rows = round_up(ceildiv(rows, blocks), TILE_ROWS)
         self._issue(
             dense.linear,
-            -(-rows // block_rows) * panels,
+            ceildiv(rows, block_rows) * panels,
             TILE_ROWS * PANEL,
             *(x, layer.weight, self._or_nothing(layer.bias), out),
             *(rows, depth, layer.out_features, panels, panel_size, block_rows),
@@ -103,7 +105,7 @@ class CpuBackend(Backend):
         sizes = (layer.heads, layer.kv_heads, layer.head_dim, math.prod(cache.shape[1:]), cache.shape[2])
         self._issue(
             rotate_and_store,
-            -(-rows // dense.ROWS_PER_TASK),
+            ceildiv(rows, dense.ROWS_PER_TASK),
             0,
             *(qkv, cache, batch.positions, batch.slots),
             *map(self._or_nothing, (layer.rotary, layer.query_norm, layer.key_norm, layer.key_offset)),
@@ -114,7 +116,7 @@ class CpuBackend(Backend):
             attention.attend,
             tiles * layer.kv_heads,
             attention.scratch_floats(self.tile_rows(group) * group, layer.head_dim),
-            *(qkv, cache, batch.positions, batch.lanes, batch.tile_starts, batch.tile_sizes, batch.slot_table, out),
+            *(qkv, cache, batch.positions, batch.seats, batch.tile_starts, batch.tile_sizes, batch.slot_table, out),
             *(tiles, batch.slot_table.shape[1], *sizes, layer.window, float(layer.scale), float(layer.softcap)),
         )
 
@@ -127,7 +129,7 @@ class CpuBackend(Backend):
         peak, log_sum, entropies, logit = statistics.unbind()
         return Summary(peak, log_sum, entropies, logit, ranks, *top)
 
-    def sample(self, logits: Tensor, controls: Controls) -> tuple[Tensor, Tensor]:
+    def sample(self, logits: Tensor, controls: Controls[Tensor]) -> tuple[Tensor, Tensor]:
         rows, width = logits.shape
         token_ids, cutoffs = _output(np.int32, rows), _output(np.float32, rows)
         self._issue(head.sample, rows, head.scratch_floats(width), logits, *controls, token_ids, cutoffs, width)

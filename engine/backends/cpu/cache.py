@@ -11,6 +11,7 @@ from logitd.engine.backends.cpu.lowering import LANES, inlined
 from logitd.engine.backends.cpu.pairs import height, holds_pairs, interleave, length, store_pairs
 from logitd.engine.backends.cpu.tiles import PANEL, transpose
 from logitd.engine.backends.cpu.vectors import Pointer, load_part, prefetch, retype, store_part
+from logitd.engine.sizes import round_up
 
 BLOCK = PANEL  # Keys are walked in blocks of this many positions, counted from position 0.
 
@@ -18,7 +19,7 @@ Upcoming = tuple[Pointer, Pointer, int]  # The block that is needed next: its he
 
 
 def slot_size(dim: int, paired: bool) -> int:
-    return 2 * -(-dim // (2 * LANES)) * LANES + 2 if paired else 2 * dim
+    return round_up(dim, 2 * LANES) + 2 if paired else 2 * dim
 
 
 @inlined

@@ -18,6 +18,7 @@ from logitd.compiled import TARGET
 LANES = 16
 FEATURES = frozenset(name[1:] for name in TARGET[2].split(",") if name[:1] == "+")
 IS_X86 = TARGET[0].startswith("x86")
+HAS_FMA = "fma" in FEATURES or not IS_X86
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

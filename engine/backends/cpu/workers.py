@@ -20,6 +20,7 @@ from numpy.typing import NDArray
 from logitd.engine.backends.cpu.lowering import I64, IS_X86, call, inlined, primitive, shared
 from logitd.engine.backends.cpu.operations import FIELDS, TASKS, Operation, compiler, invoke
 from logitd.engine.backends.cpu.vectors import Pointer
+from logitd.engine.sizes import round_up
 
 _LINE = 8  # int64s in a cache line: each counter has its own.
 # What the threads share: a run's number (negative ends the helpers) and address, and counts of helpers.
@@ -51,7 +52,7 @@ class Workers:
         """The caller keeps the operations' tensors alive for as long as it runs the program."""
         table = np.array([operation.fields for operation in operations], np.int64)
         if (floats := max(operation.scratch for operation in operations)) > self._scratch.shape[1]:
-            self._scratch = torch.zeros(self._count, -(-floats // 1024) * 1024, dtype=torch.float32).numpy()
+            self._scratch = torch.zeros(self._count, round_up(floats, 1024), dtype=torch.float32).numpy()
         workers = self._count if any(operation.fields[TASKS] > 1 for operation in operations) else 1
 
         def run() -> None:

@@ -16,6 +16,7 @@ from torch import Tensor, float32
 
 from logitd.engine.backends.base import Attention, Batch
 from logitd.engine.backends.cuda.card import Card
+from logitd.engine.sizes import ceildiv
 
 _SPAN_UNIT = tl.constexpr(64)  # Span s starts at s * (s + 1) units. A unit is a whole number of key blocks.
 _NO_PEAK = tl.constexpr(-1e30)  # Finite, so that two empty states can be folded.
@@ -52,7 +53,7 @@ def _tanh(x: tl.tensor) -> tl.tensor:
 
 @triton.jit(
     do_not_specialize=[
-        *("positions", "lanes", "tile_starts", "tile_sizes", "slot_table"),
+        *("positions", "seats", "tile_starts", "tile_sizes", "slot_table"),
         *("slot_count", "table_stride", "window", "spans"),
     ]
 )
@@ -60,7 +61,7 @@ def _attend(
     queries: tl.tensor,
     cache: tl.tensor,
     positions: tl.tensor,
-    lanes: tl.tensor,
+    seats: tl.tensor,
     tile_starts: tl.tensor,
     tile_sizes: tl.tensor,
     slot_table: tl.tensor,
@@ -88,7 +89,7 @@ def _attend(
     kv_head = tl.program_id(1)
     spread = tl.num_programs(2) > 1
     first_position = tl.load(positions + start)
-    table = slot_table + tl.load(lanes + start).to(tl.int64) * table_stride
+    table = slot_table + tl.load(seats + start).to(tl.int64) * table_stride
     head_cache = cache + kv_head.to(tl.int64) * slot_count * (2 * HEAD_DIM)
     first_key, key_end = tl.maximum(first_position - window + 1, 0), first_position + size
 
@@ -189,7 +190,7 @@ def attend(queries: Tensor, layer: Attention, cache: Tensor, batch: Batch, out: 
     spans = (isqrt((longest - 1) // _SPAN_UNIT.value * 4 + 1) + 1) // 2
     spread = 1
     if rows <= _MOST_SPREAD_ROWS:
-        spread = min(spans, -(-4 * card.multiprocessors // (tiles * layer.kv_heads)))
+        spread = min(spans, ceildiv(4 * card.multiprocessors, tiles * layer.kv_heads))
     entries = rows * layer.heads * spans if spread > 1 else 1
     span_states = out.new_empty(entries, 2, dtype=float32)
     span_sums = out.new_empty(entries, layer.head_dim, dtype=float32)
@@ -200,7 +201,7 @@ def attend(queries: Tensor, layer: Attention, cache: Tensor, batch: Batch, out: 
         queries,
         cache,
         batch.positions,
-        batch.lanes,
+        batch.seats,
         batch.tile_starts,
         batch.tile_sizes,
         batch.slot_table,

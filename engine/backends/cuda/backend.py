@@ -8,10 +8,12 @@ import triton
 from numpy.typing import NDArray
 from torch import Tensor
 
-from logitd.engine.backends.base import Attention, Backend, Batch, Controls, Linear, Summary
+from logitd.engine.backends.base import Attention, Backend, Batch, Linear, Summary
 from logitd.engine.backends.cuda import attention, matmul, norm, rotary, sampling, summary
 from logitd.engine.backends.cuda.card import describe
 from logitd.engine.backends.cuda.check import check_kernels
+from logitd.engine.sizes import round_up
+from logitd.engine.step import Controls
 
 _MOST_CAPTURED_ROWS = 1024  # A larger step keeps the card busy for longer than its launches take.
 _UNMEASURED_BYTES = 768 << 20  # The CUDA context, the captured graphs and their shared pool.
@@ -65,7 +67,7 @@ class CudaBackend(Backend):
     def summarize(self, logits: Tensor, targets: Tensor, k: int, *, entropy: bool = False) -> Summary:
         return summary.summarize(logits, targets, k)
 
-    def sample(self, logits: Tensor, controls: Controls) -> tuple[Tensor, Tensor]:
+    def sample(self, logits: Tensor, controls: Controls[Tensor]) -> tuple[Tensor, Tensor]:
         return sampling.sample(logits, controls)
 
     def verify(self, layer: Attention) -> None:
@@ -78,7 +80,7 @@ class CudaBackend(Backend):
         """Matmul tiles have at least 64 rows, so this padding is nearly free."""
         if rows <= 64:
             return 1 << (rows - 1).bit_length()
-        return -(-rows // 64) * 64 if rows <= _MOST_CAPTURED_ROWS else None
+        return round_up(rows, 64) if rows <= _MOST_CAPTURED_ROWS else None
 
     def capture(self, step: Callable[[], object]) -> Callable[[], object]:
         if self.card.interpreted:

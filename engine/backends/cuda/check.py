@@ -6,10 +6,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from logitd.engine.backends.base import Attention, Backend, Batch, Controls, Linear
+from logitd.engine.backends.base import Attention, Backend, Batch, Linear
 from logitd.engine.backends.cuda import matmul
 from logitd.engine.backends.cuda.card import Card
 from logitd.engine.backends.reference import ReferenceBackend
+from logitd.engine.step import Controls
 from logitd.errors import StartupError
 
 _ROWS = 160  # More than one attention span, and more than a step that spreads its spans.

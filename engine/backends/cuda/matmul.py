@@ -15,6 +15,7 @@ from torch import Tensor
 
 from logitd.engine.backends.base import Linear
 from logitd.engine.backends.cuda.card import Card
+from logitd.engine.sizes import ceildiv
 
 
 class Tile(NamedTuple):
@@ -109,14 +110,14 @@ def tiles(dtype: torch.dtype) -> tuple[Tile, ...]:
 def choose_tile(rows: int, columns: int, dtype: torch.dtype, card: Card) -> Tile:
     def clocks(tile: Tile) -> float:
         """Per input feature: a multiprocessor does about 2,048 products and loads about 20 values a clock."""
-        waves = -(-_programs(rows, columns, tile) // card.multiprocessors)
+        waves = ceildiv(_programs(rows, columns, tile), card.multiprocessors)
         return waves * max(tile.rows * tile.columns / 2048, (tile.rows + tile.columns) / 20)
 
     return min((tile for tile in tiles(dtype) if tile.rows < rows + 64), key=clocks)
 
 
 def _programs(rows: int, columns: int, tile: Tile) -> int:
-    return -(-rows // tile.rows) * -(-columns // tile.columns)
+    return ceildiv(rows, tile.rows) * ceildiv(columns, tile.columns)
 
 
 def matmul(x: Tensor, layer: Linear, out: Tensor, accumulate: bool, tile: Tile, card: Card) -> None:

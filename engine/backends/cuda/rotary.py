@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from logitd.engine.backends.base import Attention, Batch
+from logitd.engine.sizes import ceildiv
 
 _HEADS_PER_PROGRAM = 16
 
@@ -84,7 +85,7 @@ def rotate_and_store(qkv: Tensor, layer: Attention, cache: Tensor, batch: Batch)
     """Write each row's key and value, and return its queries in the cache's type."""
     rows = qkv.shape[0]
     queries = cache.new_empty(rows, layer.heads * layer.head_dim)
-    _place[(rows, -(-(layer.heads + 2 * layer.kv_heads) // _HEADS_PER_PROGRAM))](
+    _place[(rows, ceildiv(layer.heads + 2 * layer.kv_heads, _HEADS_PER_PROGRAM))](
         qkv,
         batch.positions,
         batch.slots,

@@ -5,8 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from logitd.engine.backends.base import Controls
 from logitd.engine.backends.cuda.summary import LANES, WARPS, aligned
+from logitd.engine.sizes import ceildiv
+from logitd.engine.step import Controls
 
 _INF = tl.constexpr(float("inf"))
 
@@ -144,10 +145,10 @@ def _sample(
     tl.store(cutoffs + row, cutoff)
 
 
-def sample(logits: Tensor, controls: Controls) -> tuple[Tensor, Tensor]:
+def sample(logits: Tensor, controls: Controls[Tensor]) -> tuple[Tensor, Tensor]:
     rows, vocab = logits.shape
     ids, cutoffs = logits.new_empty(rows, dtype=torch.int32), logits.new_empty(rows)
-    blocks = triton.next_power_of_2(-(-vocab // LANES.value))
+    blocks = triton.next_power_of_2(ceildiv(vocab, LANES.value))
     scratch = logits.new_empty(rows, vocab)
     _sample[(rows,)](aligned(logits), scratch, *controls, ids, cutoffs, vocab, blocks, num_warps=WARPS)
     return ids, cutoffs

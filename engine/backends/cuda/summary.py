@@ -11,6 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from logitd.engine.backends.base import Summary
+from logitd.engine.sizes import ceildiv
 
 LANES = tl.constexpr(4096)
 WARPS = 16
@@ -105,7 +106,7 @@ def summarize(logits: Tensor, targets: Tensor, k: int) -> Summary:
     statistics, ranks = logits.new_empty(4, rows), logits.new_empty(rows, dtype=torch.int32)
     top_ids, top_logits = ranks.new_empty(rows, k), logits.new_empty(rows, k)
     picked = k if k <= _MOST_PICKED else 0
-    lane_depth = triton.next_power_of_2(-(-vocab // LANES.value))
+    lane_depth = triton.next_power_of_2(ceildiv(vocab, LANES.value))
     _summarize[(rows,)](
         aligned(logits), targets, statistics, ranks, top_ids, top_logits, picked, vocab, lane_depth, num_warps=WARPS
     )

@@ -9,8 +9,9 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from logitd.engine.backends.base import Attention, Batch, Controls
+from logitd.engine.backends.base import Attention, Batch
 from logitd.engine.backends.reference import ReferenceBackend
+from logitd.engine.step import Controls
 from tests.support.cuda import INTERPRETER_WARNINGS, interpreted
 
 pytestmark = INTERPRETER_WARNINGS
@@ -158,7 +159,7 @@ def scattered_slots(sequences):
 
 
 def run_attention(backend, layer, sequences, steps, *, table=None, padding=0):
-    """Each step is a list of (lane, first position, end). Returns each sequence's output, NaN where not run."""
+    """Each step is a list of (seat, first position, end). Returns each sequence's output, NaN where not run."""
     table = scattered_slots(sequences) if table is None else table
     tensors = {name: value.to(backend.device) for name, value in vars(layer).items() if torch.is_tensor(value)}
     layer = replace(layer, **tensors)
@@ -168,20 +169,20 @@ def run_attention(backend, layer, sequences, steps, *, table=None, padding=0):
     results = [torch.full((len(sequence), width), nan, dtype=backend.activation_dtype) for sequence in sequences]
     for step in steps:
         rows, starts, sizes = [], [], []
-        for lane, first, end in step:
+        for seat, first, end in step:
             for position in range(first, end, tile_rows):
                 starts.append(len(rows) + position - first)
                 sizes.append(min(tile_rows, end - position))
-            rows += [(lane, position) for position in range(first, end)]
-        lanes, positions = map(list, zip(*rows, strict=True))
-        columns = [[0] * len(rows), positions, table[lanes, positions].tolist(), lanes, starts, sizes]
+            rows += [(seat, position) for position in range(first, end)]
+        seats, positions = map(list, zip(*rows, strict=True))
+        columns = [[0] * len(rows), positions, table[seats, positions].tolist(), seats, starts, sizes]
         batch = Batch(*(integers(backend, column + [0] * padding) for column in columns), integers(backend, table))
-        qkv = torch.stack([sequences[lane][position] for lane, position in rows])
+        qkv = torch.stack([sequences[seat][position] for seat, position in rows])
         qkv = torch.cat([qkv, torch.full((padding, qkv.shape[1]), nan)])
         out = poisoned(backend, len(qkv), width, dtype=backend.activation_dtype)
         backend.attend(qkv.to(backend.device), layer, cache, batch, out)
-        for (lane, position), row in zip(rows, out.cpu(), strict=False):
-            results[lane][position] = row
+        for (seat, position), row in zip(rows, out.cpu(), strict=False):
+            results[seat][position] = row
     return results
 
 
@@ -224,11 +225,22 @@ def test_attention_reads_slots_that_a_later_row_fills(backend):
     assert_same(forked[9:], alone[9:])
 
 
-def test_attention_saturates_the_cache(backend):
+@pytest.mark.parametrize("scale", [1e6, inf, nan])
+@pytest.mark.parametrize("part", [slice(16, 32), slice(32, 48)], ids=["key", "value"])
+def test_attention_is_right_or_not_finite_beyond_the_caches_range(backend, part, scale):
     layer = attention(1, 1, 16, rotary=False)
     (qkv,) = random_qkv(layer, 1)
-    qkv[0, 16:] *= 1e6
-    assert_attention_matches(backend, layer, [qkv], [[(0, 0, 1)]])
+    qkv[0, part] *= scale
+    (actual,) = run_attention(backend, layer, [qkv], [[(0, 0, 1)]])
+    if actual.isfinite().all():
+        assert scale == 1e6
+        assert_close(actual.float(), qkv[:, 32:], rtol=0, atol=0.01 * qkv[:, 32:].abs().max())
+
+
+def test_attention_takes_an_offset_off_the_keys(backend):
+    layer = attention(4, 2, 24, norm=True)
+    layer = replace(layer, key_offset=torch.randn(2, 24))
+    assert_attention_matches(backend, layer, random_qkv(layer, 9), [[(0, 0, 9)]])
 
 
 @pytest.mark.parametrize("window", [0, 300])
@@ -336,6 +348,22 @@ def test_sample_draws_only_kept_tokens_at_the_ends_of_the_range(head_backend):
     logits[:, [70, 9000, 41000]] = torch.tensor([1.0, 2.0, 0.5])
     ids, _ = run_sample(head_backend, logits, [(1, 0, 0, 1)] * 2, [0.0, 1 - 2**-53])
     assert ids.tolist() == [70, 41000]
+
+
+def test_a_tie_at_top_k_counts_towards_top_p(head_backend):
+    logits = torch.tensor([[2.0, 1, 1, 1, 1]])
+    for backend in (head_backend, reference_for(head_backend)):
+        assert run_sample(backend, logits, [(1, 0, 2, 0.7)], [0.5])[1].all()
+
+
+@pytest.mark.parametrize("place", [0, 77, 1002])
+@pytest.mark.parametrize("value", [nan, inf])
+def test_one_logit_that_is_not_finite_shows_in_the_cutoff_and_the_sum(head_backend, place, value):
+    logits = torch.randn(2, 1003)
+    logits[1, place] = value
+    for setting in SETTINGS[:2]:
+        assert run_sample(head_backend, logits, [setting] * 2, [0.5] * 2)[1].any(1).tolist() == [True, False]
+    assert run_summarize(head_backend, logits, [3, 3], 0)["log_sum"].isnan().tolist() == [False, True]
 
 
 def test_sample_same_bits(head_backend):

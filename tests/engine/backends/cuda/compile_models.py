@@ -14,10 +14,12 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction
 
 from benchmarks.gpu_workloads import LLAMA_8B, QWEN_06B
-from logitd.engine.backends.base import Batch, Controls
+from logitd.engine.backends.base import Batch
 from logitd.engine.backends.cuda.backend import CudaBackend
 from logitd.engine.backends.cuda.card import Card
+from logitd.engine.key_offsets import with_key_offsets
 from logitd.engine.models.decoder import Decoder
+from logitd.engine.step import Controls
 
 CARDS = {80: Card(108, 163 << 10, 80 << 30), 90: Card(132, 227 << 10, 80 << 30)}
 
@@ -27,7 +29,8 @@ def step(backend, model, rows, tiles, slots, k):
     columns = backend.empty(6, rows, dtype=torch.int32)
     table = backend.empty(4, model.max_model_len, dtype=torch.int32)
     caches = [backend.new_cache(slots, layer.kv_heads, layer.head_dim) for layer in model.attention]
-    model.forward(Batch(*columns[:4], *columns[4:, :tiles], table), caches)
+    batch, layers = Batch(*columns[:4], *columns[4:, :tiles], table), with_key_offsets(model.attention, backend)
+    model.forward(*columns[:2], lambda index, qkv, out: backend.attend(qkv, layers[index], caches[index], batch, out))
     logits = backend.empty(rows, model.vocab_size)
     model.project(model.hidden[:rows], logits)
     settings = backend.empty(3, rows)

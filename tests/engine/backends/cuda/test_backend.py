@@ -8,8 +8,8 @@ import torch
 
 from logitd.engine.backends.base import Attention, Batch
 from logitd.engine.backends.cuda.card import Card
+from logitd.engine.request import Sampling
 from logitd.engine.scores import ScoreSpec
-from logitd.engine.task import Sampling
 from logitd.errors import StartupError
 from tests.support.cuda import DEVICE, DTYPES, INTERPRETER_WARNINGS, ON_CARD, cuda_backend
 from tests.support.engine import Driver
@@ -46,19 +46,19 @@ def requests(salt):
 
 
 def all_rows(outcome):
-    return np.concatenate([outcome.task.prompt_rows[1:], outcome.rows])
+    return np.concatenate([outcome.prompt_rows[1:], outcome.rows])
 
 
 def test_a_tiny_model_matches_transformers_and_keeps_its_bits(driver, model):
     together = driver.run_all(*requests("together"))
     for outcome in together:
-        ids = outcome.task.prompt + outcome.tokens
+        ids = outcome.prompt + outcome.tokens
         expected, rows = reference_logprobs(model, ids[:-1]), all_rows(outcome)
         tolerance = TOLERANCE[driver.engine.config.dtype]
         np.testing.assert_allclose(rows["logprob"], expected[np.arange(len(rows)), ids[1:]], atol=tolerance)
         np.testing.assert_allclose(rows["top_logprobs"], -np.sort(-expected)[:, : SPEC.k], atol=tolerance)
         rescored = driver.run(prompt=ids, prompt_scores=SPEC, cache_salt="rescored")
-        assert rescored.task.prompt_rows[1:].tobytes() == rows.tobytes()
+        assert rescored.prompt_rows[1:].tobytes() == rows.tobytes()
     assert [driver.run(**request).bits for request in requests("alone")] == [outcome.bits for outcome in together]
 
 

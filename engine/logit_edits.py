@@ -1,0 +1,123 @@
+"""What a request does to its logits before a draw, worked out on the host. What its sequences share is made once."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from logitd.engine.request import PromptIds, Sampling
+from logitd.engine.sizes import ceildiv
+from logitd.engine.step import Edit, RowEdits
+from logitd.errors import InvalidRequestError
+
+Bits = NDArray[np.uint8]  # One per id, lowest first. Those past the vocabulary are set.
+
+_DENSE_SHARE = 32  # A bias on more than one id in this many is cheaper to add as a whole row.
+
+
+def needs_history(sampling: Sampling) -> bool:
+    """Such a sequence cannot be scheduled until its last token has been read from the device."""
+    penalties = sampling.repetition_penalty != 1 or sampling.frequency_penalty or sampling.presence_penalty
+    return bool(penalties or sampling.new_constraint or any(len(word) > 1 for word in sampling.bad_words))
+
+
+def edits_logits(sampling: Sampling) -> bool:
+    bans = sampling.bad_words or sampling.min_tokens or sampling.allowed_token_ids is not None
+    return bool(bans or sampling.logit_bias or needs_history(sampling))
+
+
+class RequestEdits:
+    def __init__(self, sampling: Sampling, vocab_size: int) -> None:
+        self.sampling = sampling
+        self.vocab_size = vocab_size
+        self.needs_history = needs_history(sampling)
+        self.bias = _bias(sampling, vocab_size) if sampling.logit_bias else None
+        self.endings: defaultdict[int, list[tuple[int, ...]]] = defaultdict(list)  # Bad words, by their last but one.
+        for word in sampling.bad_words:
+            self.endings[word[-2] if len(word) > 1 else -1].append(word)
+        self.always_banned: Bits | None = None
+        if sampling.bad_words or sampling.min_tokens or sampling.allowed_token_ids is not None:
+            allowed = sampling.allowed_token_ids
+            banned = self.bits(()) if allowed is None else ~self.bits(allowed) | self.bits(())
+            self.always_banned = banned | self.bits(word[0] for word in self.endings[-1])
+        self.stop_bits = self.bits(sampling.stop_ids) if sampling.min_tokens else None
+        self._distinct_ids: dict[PromptIds, NDArray[np.int64]] = {}
+
+    def bits(self, ids: Iterable[int]) -> Bits:
+        flags = np.arange(ceildiv(self.vocab_size, 8) * 8) >= self.vocab_size
+        flags[np.fromiter(ids, np.int64)] = True
+        return np.packbits(flags, bitorder="little")
+
+    def distinct_ids(self, prompt: PromptIds) -> NDArray[np.int64]:
+        """In rising order."""
+        if prompt not in self._distinct_ids:
+            self._distinct_ids[prompt] = np.unique(np.array(prompt.between(), np.int64))
+        return self._distinct_ids[prompt]
+
+
+class SequenceEdits:
+    """One sequence's penalties, bans and grammar. `output` is its generated ids, which the caller extends."""
+
+    def __init__(self, shared: RequestEdits, prompt: PromptIds, output: list[int]) -> None:
+        sampling = shared.sampling
+        self._shared = shared
+        self._output = output
+        self._seen = shared.distinct_ids(prompt) if sampling.repetition_penalty != 1 else None
+        self._counts = Counter[int]() if sampling.frequency_penalty or sampling.presence_penalty else None
+        self.constraint = sampling.new_constraint() if sampling.new_constraint else None
+
+    def observe(self, token_id: int) -> None:
+        if (seen := self._seen) is not None:
+            place = seen.searchsorted(token_id)
+            if place == len(seen) or seen[place] != token_id:
+                self._seen = np.concatenate([seen[:place], [token_id], seen[place:]])
+        if self._counts is not None:
+            self._counts[token_id] += 1
+        if self.constraint:
+            self.constraint.advance(token_id)
+
+    def next_row(self, generated: int) -> RowEdits:
+        sampling = self._shared.sampling
+        repetition = penalty = None
+        if self._seen is not None:
+            repetition = Edit(self._seen, np.full(len(self._seen), sampling.repetition_penalty, np.float32))
+        if self._counts:
+            counts = np.fromiter(self._counts.values(), np.float64, len(self._counts))
+            penalty = _edit(self._counts, -sampling.frequency_penalty * counts - sampling.presence_penalty)
+        return RowEdits(self._shared.bias, repetition, penalty, self._banned(generated))
+
+    def _banned(self, generated: int) -> Bits | None:
+        shared, output = self._shared, self._output
+        banned = shared.always_banned
+        if self.constraint:
+            forbidden = (~self.constraint.allowed()).view(np.uint8)[: ceildiv(shared.vocab_size, 8)]
+            if banned is None:
+                return forbidden
+            banned = banned | forbidden
+        if banned is None:
+            return None
+        for *start, last in shared.endings.get(output[-1], ()) if output else ():
+            if output[-len(start) :] == start:
+                banned = banned.copy()
+                banned[last // 8] |= 1 << last % 8
+        if banned.min() == 0xFF:
+            field = "bad_words" if shared.sampling.allowed_token_ids is None else "allowed_token_ids"
+            raise InvalidRequestError(f"{field} leaves no token that could come next.", field)
+        if shared.stop_bits is not None and generated < shared.sampling.min_tokens:
+            stricter = banned | shared.stop_bits
+            return banned if stricter.min() == 0xFF else stricter  # Where only an end is left, min_tokens gives way.
+        return banned
+
+
+def _edit(ids: Collection[int], values: Collection[float] | NDArray[np.float64]) -> Edit:
+    return Edit(np.fromiter(ids, np.int64, len(ids)), np.asarray(values, np.float32))
+
+
+def _bias(sampling: Sampling, vocab_size: int) -> Edit:
+    sparse = _edit(sampling.logit_bias, list(sampling.logit_bias.values()))
+    if len(sparse.values) * _DENSE_SHARE < vocab_size:
+        return sparse
+    row = np.full(vocab_size, -0.0, np.float32)  # Adding it changes no bit, not even a zero's sign.
+    row[sparse.ids] = sparse.values
+    return Edit(None, row)

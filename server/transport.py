@@ -1,0 +1,104 @@
+"""The bytes of one request and of its reply, which go out only as fast as the client takes them."""
+
+import asyncio
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor
+from contextlib import suppress
+
+from starlette.datastructures import Headers
+from starlette.types import Receive, Scope, Send
+
+from logitd.encoding.document import Document
+from logitd.server.failures import ClientGoneError, HttpError
+from logitd.server.settings import MIB, ServerSettings
+
+_JSON = [(b"content-type", b"application/json")]
+_EVENTS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
+_DONE = b"data: [DONE]\n\n"
+
+
+class Transport:
+    def __init__(self, scope: Scope, receive: Receive, send: Send, settings: ServerSettings, writers: Executor) -> None:
+        self._scope, self._receive, self._send = scope, receive, send
+        self._settings, self._writers = settings, writers
+        self._blocked_at: float | None = None  # Since when the client has been waited for.
+        self._started = self._mid_document = False
+
+    @property
+    def stalled(self) -> bool:
+        return self._blocked_at is not None and time.monotonic() - self._blocked_at > self._settings.client_timeout
+
+    async def read_body(self, on_growth: Callable[[int], None]) -> bytes:
+        limit = self._settings.max_body_mib
+        declared = int(Headers(scope=self._scope).get("content-length", 0))
+        parts: list[bytes] = []
+        size, more = 0, True
+        while max(size, declared) <= limit * MIB:
+            if not more:
+                self._blocked_at = None
+                return b"".join(parts)
+            self._blocked_at = time.monotonic()
+            message = await self._receive()
+            if message["type"] == "http.disconnect":
+                raise ClientGoneError
+            parts.append(message.get("body", b""))
+            size, more = size + len(parts[-1]), message.get("more_body", False)
+            on_growth(size)
+        raise HttpError(413, f"the body is larger than {limit:g} MiB (--max-body-mib)", code="body_too_large")
+
+    async def wait_for_disconnect(self) -> None:
+        while (await self._receive())["type"] != "http.disconnect":
+            pass
+
+    async def send_whole(self, document: Document) -> None:
+        self._mid_document = True
+        if document.small:
+            data = bytes(document)
+            await self._send_head([*_JSON, (b"content-length", b"%d" % len(data))])
+            await self._write(data, more=False)
+        else:
+            await self._send_head(_JSON)
+            await self._write_pieces(iter(document))
+            await self._write(b"", more=False)
+
+    async def open_stream(self) -> None:
+        await self._send_head(_EVENTS)
+
+    async def send_events(self, events: Document) -> None:
+        if events.small:
+            await self._write(bytes(events))
+        else:
+            self._mid_document = True
+            await self._write_pieces(iter(events))
+            self._mid_document = False
+
+    async def close_stream(self) -> None:
+        await self._write(_DONE, more=False)
+
+    async def send_failure(self, failure: HttpError) -> None:
+        """In the middle of a document nothing can be said, and the connection is just dropped."""
+        if not self._started:
+            await failure.response()(self._scope, self._receive, self._send)
+        elif not self._mid_document:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(self._settings.client_timeout):
+                    await self._write(b"data: " + failure.json() + b"\n\n" + _DONE, more=False)
+
+    async def _send_head(self, headers: list[tuple[bytes, bytes]]) -> None:
+        await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+        self._started = True
+
+    async def _write_pieces(self, pieces: Iterator[bytes]) -> None:
+        while piece := await asyncio.get_running_loop().run_in_executor(self._writers, next, pieces, b""):
+            await self._write(piece)
+
+    async def _write(self, data: bytes, more: bool = True) -> None:
+        # The server makes this wait while the client is behind, so one piece at most is buffered.
+        self._blocked_at = time.monotonic()
+        await self._send({"type": "http.response.body", "body": data, "more_body": more})
+        self._blocked_at = None
