@@ -25,7 +25,7 @@ BackendFactory = Callable[[torch.device, torch.dtype], Backend]
 
 # A slot also costs about 500 bytes of host memory, which would dominate for a very small model.
 MOST_DEFAULT_SLOTS = 1 << 21
-_SHORT_CONTEXT = 2048  # Up to here, attention is never what makes a step long.
+_LEAST_LONG_CONTEXT = 2048  # For toy models, whose steps would otherwise shrink to a few rows.
 
 
 def tuned_backend(device: torch.device, dtype: torch.dtype) -> Backend:
@@ -93,7 +93,7 @@ def _long_context(model: Model) -> int:
     """The position at which a row's attention costs as much as its matrix products."""
     weights = sum(map(math.prod, model.shapes.values()))
     per_position = sum(2 * layer.heads * layer.head_dim for layer in model.attention if not layer.window)
-    return max(_SHORT_CONTEXT, weights // per_position if per_position else model.max_model_len)
+    return max(_LEAST_LONG_CONTEXT, weights // per_position if per_position else model.max_model_len)
 
 
 def _device(name: str) -> torch.device:

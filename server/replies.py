@@ -210,7 +210,7 @@ class ChatReply(GenerationReply):
         return chunks
 
     def _role_chunk(self, output: CompletionOutput) -> Json:
-        delta: Json = {"role": "assistant", "content": ""}
+        delta: Json = {"role": "assistant", "content": "", "refusal": None}
         choice = _empty_choice(output, delta=delta)
         chunk: Json = {"choices": [choice]}
         if (prompt_logprobs := self._prompt_logprobs(output)) is not None:

@@ -35,8 +35,9 @@ class Decoder(Model):
         self._norms: dict[str, Tensor] = {}
         self._linears: list[tuple[Linear, list[str]]] = []  # With the checkpoint's matrices that each one stacks.
 
-        rotary = rotary_table(config, self._head_dim, max(max_model_len, FEWEST_ROWS)).to(backend.device)
+        rotary = rotary_table(config, self._head_dim, max(max_model_len, FEWEST_ROWS))
         self.arithmetic = rotary[FEWEST_ROWS - 1].tolist()  # The frequencies come from torch and transformers.
+        rotary = rotary.to(backend.device)
         self._embedding = self._linear({"model.embed_tokens": self.vocab_size}, self.hidden_size)
         self._layers = [self._layer(index, rotary) for index in range(config.num_hidden_layers)]
         self._final_norm = self._norm("model.norm", self.hidden_size)

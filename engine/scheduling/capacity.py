@@ -11,4 +11,4 @@ class Capacity:
     cache_slots: int  # At least max_model_len, so that any one sequence can finish.
     step_rows: int  # A step's budget. A row of the model and a prompt row of the head each count as one.
     step_entries: int  # Logprobs that a step may report for prompts, however large k is.
-    long_context: int  # A row that attends to n times this many positions counts as n rows.
+    long_context: int  # Attending to this many more positions makes a row count as one more.

@@ -14,6 +14,8 @@ from logitd.engine.scores import ScoreRows
 from logitd.engine.sizes import ceildiv
 from logitd.engine.step import NO_PLACES, Controls, Draws, HeadRows, Ints, Places, RowEdits, Step
 
+_SHORT_CONTEXT = 1024  # Up to here, attention is never what makes a step long.
+
 
 @dataclass(slots=True)
 class Ledger:
@@ -76,7 +78,7 @@ class StepBuilder:
         """Close what the budget allows of a sequence's gaps. Return whether none is left."""
         if len(matched):
             self._reused.append(self._tables.reuse(seat, matched))
-        cost = max(1.0, seat.length / self._capacity.long_context)
+        cost = 1 + max(0, seat.length - _SHORT_CONTEXT) / self._capacity.long_context
         if new := min(sequence.known - seat.length, max(1, int(self.budget / cost))):
             tokens = sequence.tokens(seat.length, seat.length + new)
             self._chunks.append((self._tables.extend(seat, tokens), tokens))

@@ -17,6 +17,7 @@ from logitd.batch import scorer
 from logitd.batch.run import score_file
 from logitd.batch.settings import ScoreSettings
 from logitd.engine.config import EngineConfig
+from logitd.engine.updates import WeightsId
 from logitd.frontend.limits import Limits
 from tests.support.llm import tiny_llm
 from tests.support.models import SMOL, tiny_model
@@ -106,7 +107,7 @@ def test_both_forms_equal_the_python_api(run, caplog):
         result for record in unpack(records) for item in record.get("items", [record]) for result in item["results"]
     ]
     for result, *copies in zip(expected, written, rows, strict=True):
-        for name, value in vars(result).items():
+        for name, value in ((name, getattr(result, name)) for name in result.to_dict()):
             for copy in copies:
                 if isinstance(value, np.ndarray) and value.size:
                     np.testing.assert_array_equal(np.array(copy[name], value.dtype), value)
@@ -164,7 +165,7 @@ def test_only_the_same_job_continues_an_output(run, name, monkeypatch):
     with pytest.raises(LogitdError, match="another input"):
         run(LINES, name, model="another/model")
     with monkeypatch.context() as patch, pytest.raises(LogitdError, match="other weights"):
-        patch.setattr(tiny_llm()._engine, "fingerprint", "fp_0")
+        patch.setattr(tiny_llm()._engine, "weights", WeightsId(0, "others"))
         run(LINES, name)
     assert run(LINES[:1], name) == before
     assert repr(run(LINES, name)) == repr(run(LINES, "fresh-" + name))  # NaN is not equal to itself.
@@ -235,11 +236,11 @@ def test_a_cut_middle_part_is_reported(run, tmp_path):
 @both_forms
 def test_records_of_two_setups_are_reported(run, tmp_path, monkeypatch, name):
     run(LINES, name, part_seconds=0)
-    monkeypatch.setattr(tiny_llm()._engine, "fingerprint", "fp_0")
+    monkeypatch.setattr(tiny_llm()._engine, "weights", WeightsId(0, "others"))
     run(LINES, "other-" + name, part_seconds=0)
     first, _, third = pieces(output := tmp_path / name)
     replace_pieces(output, [first, pieces(tmp_path / f"other-{name}")[1], third])
-    assert "to fp_0 at line 2" in refusal(run, output, LINES)
+    assert f"to {tiny_llm()._frontend.fingerprint()} at line 2" in refusal(run, output, LINES)
 
 
 @both_forms

@@ -2,6 +2,8 @@
 
 import json
 import re
+import time
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
 import jsonschema
@@ -174,8 +176,24 @@ def test_a_complete_grammar_allows_exactly_the_ids_that_end_the_reply():
 
 
 def test_a_forbidden_token_is_an_error_and_not_a_wrong_reply():
+    (constraint := rules_for(guided_choice=["yes"]).new_constraint()).advance(40)
     with pytest.raises(InvalidRequestError, match="guided_choice"):
-        rules_for(guided_choice=["yes"]).new_constraint().advance(40)
+        constraint.allowed()
+
+
+def test_a_slow_mask_is_made_in_another_thread_and_is_the_same(monkeypatch):
+    def masks():
+        constraint = rules_for(guided_grammar="start: s\ns: s s | /[a-z ]/").new_constraint()
+        for token_id in pieces_tokenizer().encode("a cat and a dog")[1:]:
+            yield constraint.ready, list(allowed_ids(constraint))
+            constraint.advance(token_id)
+
+    expected = [mask for _, mask in masks()]
+    with ThreadPoolExecutor(1) as thread:
+        submit = thread.submit
+        monkeypatch.setattr(thread, "submit", lambda *work: submit(time.sleep, 0.2) and submit(*work))
+        monkeypatch.setattr("logitd.tokenization.chat.constraint._MASK_THREADS", {-1: thread})
+        assert list(masks()) == [(place == 0, mask) for place, mask in enumerate(expected)]
 
 
 def schema_format(schema):

@@ -18,8 +18,8 @@ from logitd.tokenization.chat.rehearsal import rehearse
 from logitd.tokenization.tokenizer import Tokenizer
 
 _MOST_REHEARSALS = 32
-_SLOW_MASK_SECONDS = 0.002
-_slow_masks = ThreadPoolExecutor(2, "logitd-masks")
+# By the seconds that a sequence's last mask took. An ordinary grammar's rare slow mask must not queue behind the worst.
+_MASK_THREADS = {seconds: ThreadPoolExecutor(1, "logitd-masks") for seconds in (0.05, 0.002)}
 
 
 class GrammarCompiler:
@@ -39,8 +39,7 @@ class GrammarCompiler:
         if matcher.is_error():
             raise unenforceable(failure(matcher), param)
         for piece in grammar.doubtful[:_MOST_REHEARSALS]:
-            # With fuel to spare, for the reply that takes a harder path than the rehearsal did.
-            start = start_matcher(self._tokenizer, piece, fuel_share=0.5)
+            start = start_matcher(self._tokenizer, piece, rehearsing=True)
             if not start.is_error() and (failed := rehearse(start, self._token_lengths)):
                 raise unenforceable(failure(failed), param)
         return matcher
@@ -59,7 +58,7 @@ class GrammarConstraint:
         self._stop_ids = stop_ids
         self._param = param
         self._last_token: int | None = None  # Until the matcher has taken it.
-        self._was_slow = False
+        self._mask_seconds = 0.0
         self._pending: Future[NDArray[np.int32]] | None = None
 
     @property
@@ -71,7 +70,8 @@ class GrammarConstraint:
 
     def advance(self, token_id: int) -> None:
         self._last_token = None if token_id in self._stop_ids else token_id
-        self._pending = _slow_masks.submit(_weakly, weakref.ref(self)) if self._was_slow else None
+        thread = next((thread for seconds, thread in _MASK_THREADS.items() if self._mask_seconds > seconds), None)
+        self._pending = thread.submit(_weakly, weakref.ref(self)) if thread else None
 
     def _mask(self) -> NDArray[np.int32]:
         began = time.thread_time()
@@ -79,7 +79,7 @@ class GrammarConstraint:
             self._matcher.consume_token(self._last_token)
             self._last_token = None
         bits, end = bytearray(self._matcher.compute_bitmask()), self._vocab_size
-        self._was_slow = time.thread_time() - began > _SLOW_MASK_SECONDS
+        self._mask_seconds = time.thread_time() - began
         self._check()
         if bits[end // 8] >> end % 8 & 1:
             bits[end // 8] ^= 1 << end % 8

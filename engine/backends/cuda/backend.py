@@ -1,6 +1,9 @@
 """The back-end interface on a GPU. No operation waits for the device; only a fence does."""
 
+import tempfile
 from collections.abc import Callable
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -34,6 +37,7 @@ class CudaBackend(Backend):
             self.default_batched_tokens, self.default_sequences = (8192, 1024) if large else (2048, 256)
             self.head_chunk_bytes = 256 << 20 if large else 64 << 20
             self.slow_capture = True
+            _find_kernel_cache()
             # torch's default for captures is one stream per process, on whichever card captured first.
             self._capture_stream = torch.cuda.Stream()
             torch.cuda.empty_cache()
@@ -121,3 +125,16 @@ class CudaBackend(Backend):
         peak, held = torch.cuda.max_memory_reserved(), torch.cuda.memory_reserved()
         free, total = torch.cuda.mem_get_info()
         return min(int(utilization * total) + self._others_bytes, held + free) - peak - _UNMEASURED_BYTES
+
+
+@cache
+def _find_kernel_cache() -> object:
+    """Triton cannot compile without a folder to write in. A temporary one lasts while this result is kept."""
+    try:
+        Path(triton.knobs.cache.dir).mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=triton.knobs.cache.dir).close()
+    except OSError:
+        folder = tempfile.TemporaryDirectory()
+        triton.knobs.cache.dir = folder.name
+        return folder
+    return None
