@@ -108,6 +108,7 @@ class Policy:
         level = levels.get(priority) or levels.setdefault(priority, _Level(self._step_rows))
         line = level.lines[standing.large]
         if wanted:
+            standing.served_at = self._step
             line.join(active, front=preempted)
             level.sizes.join(standing.large)
             self._clients.join(client)
@@ -133,11 +134,11 @@ class Policy:
                 lines += [Line(large, level.lines[large].order()) for large in level.sizes.order()]
         return iter(lines)
 
-    def served(self, active: ActiveRequest, prompt_work: int = 0) -> None:
+    def served(self, active: ActiveRequest, prompt_work: int) -> None:
         standing = self._standings[active]
         standing.served_at = self._step
         self.overdue = None if self.overdue is active else self.overdue
-        if prompt_work and standing.in_line:
+        if standing.in_line:
             level = self._levels[active.request.client][active.request.priority]
             self._clients.charge(active.request.client, prompt_work)
             level.sizes.charge(standing.large, prompt_work)
@@ -177,7 +178,11 @@ class Policy:
         return held > claimed + 1 or (claimed == 0 and big and self.is_brief(claimant))
 
     def _find_overdue(self) -> None:
-        waited = ((standing.served_at, active) for active, standing in self._standings.items() if standing.in_line)
+        waited = (
+            (standing.served_at, active)
+            for active, standing in self._standings.items()
+            if standing.in_line and len(active.seated) == len(active.prefilling)  # None of it is decoding.
+        )
         since, active = min(waited, key=lambda entry: entry[0], default=(self._step, None))
         if active and self._step - since >= PATIENCE:
             self.overdue, self._standings[active].was_overdue = active, True

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from logitd.engine.cache.prefix_tree import PrefixTree, root_of
+from logitd.engine.cache.prefix_tree import PrefixTree, Slots, root_of
 from logitd.engine.cache.score_cache import ScoreCache
 from logitd.engine.cache.slot_tables import SlotTables
 from logitd.engine.request import Request
@@ -103,9 +103,7 @@ class Scheduler:
         budget = max(rows - len(decoding), (rows + self._step % 2) // 2)
         builder = StepBuilder(budget, self.capacity, self._tables, self._scores)
         self._schedule_prompts(builder)
-        self._schedule_decoding(
-            builder, [s for s in decoding if s.status is Status.DECODING and s.last_step < self._step]
-        )
+        self._schedule_decoding(builder, decoding)
         step = builder.finish(seating.controls)
         # Only now may this step's sequences release slots: a slot must not be handed out twice within one step.
         while self._failures:
@@ -215,50 +213,46 @@ class Scheduler:
 
     def _serve(self, active: ActiveRequest, builder: StepBuilder, may_enter: bool) -> bool:
         """Give a request's prompts what they can use of the step. Return False if one of them found no room."""
-        seating, before = self._seating, (builder.budget - builder.entry_work, len(builder.ledger.sequences))
-        turns, caught_up, refused = [s for s in active.prefilling if s.last_step < self._step], True, False
+        work, taking_part, found_room = builder.work, len(builder.ledger.sequences), True
         try:
-            while builder.budget > 0 and (turns or (caught_up and active.waiting)):
-                if turns:
-                    matched = seating.match(sequence := turns.pop(0))
-                elif not may_enter or (found := seating.admit(sequence := active.waiting[0], self._step)) is None:
-                    refused = True
-                    break
+            unserved = [sequence for sequence in active.prefilling if sequence.last_step < self._step]
+            for sequence in unserved:
+                if builder.budget > 0:
+                    self._prefill(sequence, self._seating.match(sequence), builder)
+            # One prompt at a time, so that the next finds what they share.
+            while found_room and builder.budget > 0 and active.waiting and not active.prefilling:
+                sequence = active.waiting[0]
+                matched = self._seating.admit(sequence, self._step) if may_enter else None
+                if matched is None:
+                    found_room = False
                 else:
-                    matched = found
-                seat = seating.running[sequence]
-                progress = (seat.length, sequence.scored)
-                self._enter_step(builder, sequence)
-                if builder.prefill(sequence, seat, matched):
-                    seating.end_prefill(sequence)
-                else:
-                    caught_up = False
-                    if progress == (seat.length, sequence.scored):
-                        builder.ledger.sequences.pop()
+                    self._prefill(sequence, matched, builder)
         except Exception as error:
             self._failures[active] = error
-        if len(builder.ledger.sequences) > before[1]:
-            self._policy.served(active, before[0] - (builder.budget - builder.entry_work))
+        if len(builder.ledger.sequences) > taking_part:
+            self._policy.served(active, builder.work - work)
         self._policy.update(active)
-        return not refused
+        return found_room
+
+    def _prefill(self, sequence: Sequence, matched: Slots, builder: StepBuilder) -> None:
+        sequence.last_step = self._step
+        if builder.prefill(sequence, self._seating.running[sequence], matched):
+            self._seating.end_prefill(sequence)
 
     def _schedule_decoding(self, builder: StepBuilder, sequences: list[Sequence]) -> None:
-        sequences = [sequence for sequence in sequences if sequence.ready]
+        # Some may have been preempted for a prompt, and may even have come back.
+        step, decoding = self._step, Status.DECODING
+        sequences = [s for s in sequences if s.status is decoding and s.last_step < step and (not s.edits or s.ready)]
         if len(sequences) > (room := self.capacity.step_rows - builder.forward_rows):
             sequences = sorted(sequences, key=lambda sequence: sequence.last_step)[:room]
         builder.decode(sequences)
+        builder.ledger.sequences += sequences
         for sequence in sequences:
-            self._enter_step(builder, sequence)
+            sequence.last_step = step
             try:
                 builder.draw(sequence)
             except Exception as error:
                 self._failures[sequence.owner] = error
-        for active in {sequence.owner for sequence in sequences}:
-            self._policy.served(active)
-
-    def _enter_step(self, builder: StepBuilder, sequence: Sequence) -> None:
-        sequence.last_step = self._step
-        builder.ledger.sequences.append(sequence)
 
     def _end_trials(self) -> None:
         while acquitted := self._recovery.acquit():

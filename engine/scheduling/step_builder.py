@@ -15,6 +15,7 @@ from logitd.engine.sizes import ceildiv
 from logitd.engine.step import NO_PLACES, Controls, Draws, HeadRows, Ints, Places, RowEdits, Step
 
 _SHORT_CONTEXT = 1024  # Up to here, attention is never what makes a step long.
+_REUSED_PER_ROW = 2048  # Entering a cached slot in a table is far cheaper than computing it, but not free.
 
 
 @dataclass(slots=True)
@@ -55,7 +56,7 @@ class StepBuilder:
     """Lives for one step. `budget` is what prompts may still use of it, in rows."""
 
     def __init__(self, budget: int, capacity: Capacity, tables: SlotTables, scores: ScoreCache) -> None:
-        self.budget = budget
+        self.budget = self._whole_budget = budget
         self.forward_rows = 0
         self.ledger = Ledger()
         self._capacity, self._tables, self._scores = capacity, tables, scores
@@ -69,13 +70,15 @@ class StepBuilder:
         self._edits: defaultdict[object, list[RowEdits]] = defaultdict(list)
 
     @property
-    def entry_work(self) -> int:
-        """The entries used so far, as the same share of a step in rows."""
+    def work(self) -> int:
+        """What prompts have used so far, in rows. Entries count as the same share of a step."""
         capacity = self._capacity
-        return (capacity.step_entries - self._entries_left) * capacity.step_rows // capacity.step_entries
+        entry_rows = (capacity.step_entries - self._entries_left) * capacity.step_rows // capacity.step_entries
+        return self._whole_budget - self.budget + entry_rows
 
     def prefill(self, sequence: Sequence, seat: Seat, matched: Ints) -> bool:
         """Close what the budget allows of a sequence's gaps. Return whether none is left."""
+        before = (seat.length, sequence.scored)
         if len(matched):
             self._reused.append(self._tables.reuse(seat, matched))
         cost = 1 + max(0, seat.length - _SHORT_CONTEXT) / self._capacity.long_context
@@ -85,13 +88,14 @@ class StepBuilder:
             self.forward_rows += new
         # The head costs about the same to start as the model does, so its rows may overdraw the budget to share a step.
         scored = self._score_prompt(sequence, seat)
-        # Entering slots in a table is far cheaper than computing them, but not free.
-        self.budget -= round(new * cost) + scored + len(matched) // 2048
-        if seat.length < sequence.known or sequence.scored < len(sequence.input.prompt) or not sequence.ready:
-            return False
-        head_rows = self._follow_prompt(sequence, seat)
-        self.budget -= 0 if new else head_rows
-        return True
+        self.budget -= round(new * cost) + scored + len(matched) // _REUSED_PER_ROW
+        caught_up = seat.length == sequence.known and sequence.scored >= len(sequence.input.prompt) and sequence.ready
+        if caught_up or before != (seat.length, sequence.scored):
+            self.ledger.sequences.append(sequence)
+        if caught_up:
+            head_rows = self._follow_prompt(sequence, seat)
+            self.budget -= 0 if new else head_rows
+        return caught_up
 
     def decode(self, sequences: list[Sequence]) -> None:
         """Run each one's last draw through the model. `draw` must follow."""
