@@ -24,3 +24,10 @@ class OverloadedError(LogitdError):
 
 class EngineError(LogitdError, RuntimeError):
     """The engine failed while it served a valid request."""
+
+
+class AbortedError(EngineError):
+    """A pause ended a request before it had the scores that it was sent for."""
+
+    def __init__(self) -> None:
+        super().__init__("a pause aborted this request before it was scored; send it again")

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from starlette.responses import Response
 
-from logitd.errors import EngineError, InvalidRequestError, LogitdError, OverloadedError
+from logitd.errors import AbortedError, EngineError, InvalidRequestError, LogitdError, OverloadedError
 
 logger = logging.getLogger(__name__)
 
@@ -45,6 +45,8 @@ def as_http_error(error: Exception) -> HttpError:
             return HttpError(400, str(error), error.param, error.code)
         case OverloadedError():
             return HttpError(429, str(error), code="overloaded")
+        case AbortedError():
+            return HttpError(503, str(error), code="aborted")
         case EngineError():
             logger.error("a request failed in the engine", exc_info=error)
             return HttpError(500, str(error), code="engine_error")

@@ -9,7 +9,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from logitd.errors import InvalidRequestError
 
 
-def _check_text(text: str) -> str:
+def check_text(text: str) -> str:
     """JSON and Python can both hold half of a surrogate pair, which no tokenizer or log can take."""
     try:
         text.encode()
@@ -24,7 +24,7 @@ def _refuse_boolean(value: object) -> object:
     return value
 
 
-Text = Annotated[str, AfterValidator(_check_text)]
+Text = Annotated[str, AfterValidator(check_text)]
 Int = Annotated[int, BeforeValidator(_refuse_boolean)]
 Count = Annotated[Int, Field(description="null is off, 0 the actual token alone, k adds the best k, -1 all")]
 Objects = Annotated[list[dict[str, Any]], Field(fail_fast=True)]

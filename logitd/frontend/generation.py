@@ -7,6 +7,7 @@ import numpy as np
 from logitd.engine.request import Request
 from logitd.engine.scores import ScoreRows, blank
 from logitd.engine.updates import Update
+from logitd.errors import AbortedError
 from logitd.frontend.job import Job, Prompt
 from logitd.frontend.outputs import CompletionOutput, Logprobs
 from logitd.frontend.params import GenerationParams
@@ -125,10 +126,12 @@ class Generation(Job):
         choice.taken += len(tokens)
 
     def _prompt_rows(self, sequence: int) -> ScoreRows:
-        """They are blank if the sequence was aborted before it had them."""
+        """If the sequence was aborted before it had them, they are blank, unless they were all that it was for."""
         opening, given = self._openings[sequence], self.request.sequences[sequence]
         if opening.prompt_rows is not None:
             return opening.prompt_rows
+        if given.max_tokens <= 1:
+            raise AbortedError
         assert given.prompt_scores
         blank(rows := np.empty(len(given.prompt), given.prompt_scores.dtype))
         rows["token_id"] = given.prompt.between()

@@ -81,9 +81,9 @@ class Inputs:
         if keep == -1:
             budget = params.token_budget()
             reply = max(default_max_tokens, params.min_tokens) if budget is None else budget
-            keep = limit - reply if reply < limit else limit
-        # Keeping more than fits is the same as not truncating.
-        return Length(field, limit, keep if keep <= limit else None, params.truncation_side)
+            keep = limit - reply
+        # Keeping more than fits is the same as not truncating. So is leaving room for a reply that could never fit.
+        return Length(field, limit, keep if 0 < keep <= limit else None, params.truncation_side)
 
     def prompts(self, given: list[Any], length: Length, *, start: bool = True, echo: bool = False) -> list[Prompt]:
         """Return prompts that are not empty and fit the context."""

@@ -3,13 +3,13 @@
 from abc import abstractmethod
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, SkipValidation, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, SkipValidation, model_validator
 
 from logitd.engine.config import LogprobsMode
 from logitd.errors import InvalidRequestError
-from logitd.frontend.fields import Count, Int, LogprobsFormat, Objects, RequestModel, Text, TokenIds
+from logitd.frontend.fields import Count, Int, LogprobsFormat, Objects, RequestModel, Text, TokenIds, check_text
 
-Phrase = Annotated[Text, Field(min_length=1, max_length=4096)]
+Phrase = Annotated[str, Field(min_length=1, max_length=4096), AfterValidator(check_text)]
 Choices = Annotated[list[Text], Field(min_length=1, fail_fast=True)]
 Stops = Annotated[list[Phrase], Field(max_length=64, fail_fast=True)]
 Priority = Annotated[Int, Field(ge=-(2**63), lt=2**63, description="lower goes first, among one key's requests")]

@@ -6,7 +6,7 @@ import numpy as np
 
 from logitd.engine.request import Request, SequenceInput
 from logitd.engine.scores import ScoreRows
-from logitd.errors import EngineError
+from logitd.errors import AbortedError
 from logitd.frontend.job import Job, Prompt
 from logitd.frontend.outputs import Score, ScoreOutput
 from logitd.frontend.score_params import ScoreParams
@@ -33,7 +33,7 @@ class Scoring(Job):
             openings = [self._openings[index] for index in islice(indices, len(item))]
             rows = [opening.prompt_rows for opening in openings if opening.prompt_rows is not None]
             if len(rows) < len(item):
-                raise EngineError("scoring was aborted before it finished")
+                raise AbortedError
             start, cached = item[0].score_from, sum(opening.cached_tokens for opening in openings)
             outputs.append(ScoreOutput(start, self._scores(rows, start), cached))
         return outputs

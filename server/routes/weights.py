@@ -46,7 +46,9 @@ def add_weight_routes(router: Router, root: Path) -> None:
             folder = None
         # One message for both, so that a caller learns nothing about files outside the folder.
         if not folder or not folder.is_relative_to(root) or not folder.is_dir():
-            raise InvalidRequestError("weight_dir must be a folder under that of --enable-weight-updates", "weight_dir")
+            raise InvalidRequestError(
+                "weight_dir must be an existing folder under that of --enable-weight-updates", "weight_dir"
+            )
         return Pending(engine.update_weights(folder), updated)
 
     @router.post("/resume", Body, schemas.WeightState, control=True)

@@ -79,6 +79,7 @@ def test_an_overflow_is_worded_as_clients_expect(pieces):
     for error in (
         pieces.refusal("/v1/completions", prompt=SKY * 50),
         pieces.refusal("/v1/completions", prompt=[5] * 33),
+        pieces.refusal("/v1/completions", prompt=[5] * 33, truncate_prompt_tokens=-1, max_tokens=32),
         pieces.refusal("/v1/chat/completions", messages=[{"role": "user", "content": SKY * 50_000}]),
         pieces.refusal("/v1/logprobs", context=[5] * 32, continuations=[[5]]),
     ):

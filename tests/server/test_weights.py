@@ -89,3 +89,15 @@ def test_clients_that_leave_a_waiting_pause_hold_no_thread(trained):
         trained.post("/resume")
         assert trained.complete(IDS, max_tokens=1)["usage"]["completion_tokens"] == 1
         assert trained.metrics()["sequences_running"] == 1
+
+
+@pytest.mark.parametrize("path", ["/v1/completions", "/v1/logprobs"])
+def test_scoring_that_a_pause_aborts_is_an_error_and_not_a_reply_of_nulls(trained, path):
+    texts = [[first, *[260] * 500] for first in range(3, 60)]
+    echoed = {"prompt": texts, "echo": True, "logprobs": 0, "max_tokens": 0}
+    before = trained.metrics()["steps_total"]
+    with trained.send(path, **({"continuations": texts} if "logprobs" in path else echoed), cache_salt="slow") as sent:
+        wait_until(lambda: trained.metrics()["steps_total"] > before)
+        trained.post("/pause")
+        reply = reply_on(sent)
+        assert (reply.status, json.load(reply)["error"]["code"]) == (503, "aborted")
