@@ -17,6 +17,7 @@ class EngineConfig(BaseModel):
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = Field(
         "auto", description="the weights' type; auto keeps the checkpoint's, float32 is reference precision"
     )
+    quantization: Literal["int8"] | None = Field(None, description="convert the weights at load; it costs accuracy")
 
     max_model_len: int | None = Field(None, ge=1, description="the longest context; by default the model's")
     max_num_seqs: int | None = Field(None, ge=1, description="sequences that run at once")
@@ -24,6 +25,10 @@ class EngineConfig(BaseModel):
     kv_cache_tokens: int | None = Field(None, ge=1, description="the cache's size; by default from free memory")
     gpu_memory_utilization: float = Field(0.9, gt=0, le=1, description="the share of the GPU's memory to use")
     enable_prefix_caching: bool = Field(True, description="keep keys, values and scores for later requests")
+    speculative_model: str = Field(
+        "ngram",
+        description="a small model that guesses tokens, ngram to guess from repeats, or none; replies stay the same",
+    )
 
     enable_logprob: bool = Field(True, description="off refuses every request for logprobs")
     max_logprobs: int = Field(-1, ge=-1, description="the ceiling on all three counts; -1 is the vocabulary size")

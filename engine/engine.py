@@ -202,10 +202,13 @@ class Engine:
                 self._shut_down()
 
     def _load(self) -> None:
-        self._runner, self._served, capacity = start(self.config, self.folder, self._backend_factory)
+        started = start(self.config, self.folder, self._backend_factory)
+        self._runner, self._served, capacity, speculation, self._drafter = started
         self.weights = self._served.id
         self.vocab_size, self.max_model_len = capacity.vocab_size, capacity.max_model_len
-        self._scheduler = Scheduler(capacity, self.weights, prefix_caching=self.config.enable_prefix_caching)
+        self._scheduler = Scheduler(
+            capacity, self.weights, prefix_caching=self.config.enable_prefix_caching, speculation=speculation
+        )
         self._publish()
 
     def _turn(self) -> None:
@@ -247,6 +250,8 @@ class Engine:
         unread = 1 if scheduled and self._runner.backend.overlap and not scheduler.needs_results else 0
         try:
             if scheduled:
+                if self._drafter:
+                    self._drafter.follow(scheduled.step)
                 in_flight.append((scheduled.ledger, self._runner.launch(scheduled.step)))
             while len(in_flight) > unread:
                 result = in_flight[0][1]()
@@ -295,7 +300,8 @@ class Engine:
         # Free the device's memory, though the caller may keep this object.
         self._in_flight.clear()
         self._when_quiet.clear()
-        del self._runner, self._served
+        self._scheduler.stop_guessing()
+        del self._runner, self._served, self._drafter
 
     def _stop_error(self) -> EngineError:
         return EngineError("The engine has failed." if self.failure else "The engine is closed.")

@@ -2,6 +2,8 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
+from contextlib import suppress
+from copy import copy
 
 import numpy as np
 from numpy.typing import NDArray
@@ -86,6 +88,25 @@ class SequenceEdits:
             counts = np.fromiter(self._counts.values(), np.float64, len(self._counts))
             penalty = _edit(self._counts, -sampling.frequency_penalty * counts - sampling.presence_penalty)
         return RowEdits(self._shared.bias, repetition, penalty, self._banned(generated))
+
+    def rows_along(self, guesses: list[int]) -> list[RowEdits]:
+        """The next row, and those after each guess. They stop before a guess that could not be drawn."""
+        generated = len(self._output)
+        rows = [self.next_row(generated)]
+        trial = copy(self)
+        trial._output, trial._counts = self._output.copy(), copy(self._counts)
+        trial.constraint = self.constraint.fork() if self.constraint and guesses else None
+        with suppress(InvalidRequestError):  # If the sequence does get there, it will be raised then.
+            for token_id in guesses if trial.constraint or not self.constraint else ():
+                banned = rows[-1].banned
+                if (
+                    banned is not None and banned[token_id // 8] >> token_id % 8 & 1
+                ) or token_id in self._shared.sampling.stop_ids:
+                    break
+                trial.observe(token_id)
+                trial._output.append(token_id)
+                rows.append(trial.next_row(generated + len(rows)))
+        return rows
 
     def _banned(self, generated: int) -> Bits | None:
         shared, output = self._shared, self._output

@@ -59,6 +59,9 @@ class Constraint(Protocol):
 
     def advance(self, token_id: int) -> None: ...
 
+    def fork(self) -> "Constraint | None":
+        """A copy to try guesses on, or None where its masks are too slow for that."""
+
 
 # Is fed one sequence's new ids. Whatever it returns, unless false, ends the sequence and is passed on as the reason.
 StopHook = Callable[[int], object]

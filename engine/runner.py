@@ -28,11 +28,11 @@ class Runner:
         self._seats, self._max_rows = seats, max_rows
         self.allocate(0)
         # The back end chooses the caches' form, so it is read from the padding slot.
-        self._slot_bytes = sum(cache.nbytes for cache in (*self._caches, self._hidden_cache))
+        self.slot_bytes = sum(cache.nbytes for cache in (*self._caches, self._hidden_cache))
 
-    def slots_in(self, memory: int) -> int:
-        """How many slots fit in this many bytes, with the table that lists them."""
-        slot, column = self._slot_bytes, 4 * self._seats
+    def slots_in(self, memory: int, draft: "Runner | None") -> int:
+        """How many slots fit in this many bytes, with the table that lists them and a draft model's share."""
+        slot, column = self.slot_bytes + (draft.slot_bytes if draft else 0), (8 if draft else 4) * self._seats
         return max(memory // (slot + column), (memory - column * self.model.max_model_len) // slot)
 
     def allocate(self, slots: int) -> None:

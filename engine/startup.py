@@ -4,17 +4,23 @@ import math
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from logitd.engine.backends.base import Backend
 from logitd.engine.config import EngineConfig
+from logitd.engine.drafting import Drafter
+from logitd.engine.key_offsets import measure_key_offsets
 from logitd.engine.models.base import Model
+from logitd.engine.models.checkpoint import locate
 from logitd.engine.models.loading import load_model, read_config, weight_dtype
+from logitd.engine.models.rotary import context_limit
 from logitd.engine.progress import Progress
 from logitd.engine.runner import Runner
 from logitd.engine.scheduling.capacity import Capacity
+from logitd.engine.scheduling.speculation import DraftModel, Speculation
 from logitd.engine.scores import ScoreSpec
 from logitd.engine.sizes import ceildiv
 from logitd.engine.step import NO_PLACES, Controls, Draws, Edit, HeadRows, Places, RowEdits, Step
@@ -39,33 +45,53 @@ def tuned_backend(device: torch.device, dtype: torch.dtype) -> Backend:
     return CpuBackend(device, dtype)
 
 
-def start(
-    settings: EngineConfig, folder: Path, backend_factory: BackendFactory
-) -> tuple[Runner, ServedWeights, Capacity]:
+class Started(NamedTuple):
+    runner: Runner
+    weights: ServedWeights
+    capacity: Capacity
+    speculation: Speculation | None
+    drafter: Drafter | None
+
+
+def start(settings: EngineConfig, folder: Path, backend_factory: BackendFactory) -> Started:
     config = read_config(folder, settings.model)
     backend = backend_factory(_device(settings.device), weight_dtype(settings, config))
+    backend.quantization = settings.quantization
     seats = settings.max_num_seqs or backend.default_sequences
     rows = settings.max_num_batched_tokens or backend.default_batched_tokens
     try:
+        backend.settle()
         model, record = load_model(settings, config, folder, backend, rows)
         runner = Runner(backend, model, seats=seats, max_rows=rows)
-        for layer in {(layer.head_dim, layer.window): layer for layer in runner.layers}.values():
+        draft = _draft_runner(settings, runner, seats, rows)
+        runners = [runner, draft] if draft else [runner]
+        for layer in {
+            (layer.heads, layer.head_dim, layer.window): layer for one in runners for layer in one.layers
+        }.values():
             backend.verify(layer)
-        backend.settle()
+        if draft:
+            measure_key_offsets(draft.model, draft.layers, backend)
         weights = ServedWeights(runner, record, (folder / "config.json").read_bytes())
-        slots = _cache_slots(settings, runner, rows)
+        slots = _cache_slots(settings, runner, draft, rows)
         max_model_len = settings.max_model_len or min(model.max_model_len, slots)
         if max_model_len > slots:
             raise StartupError(f"The cache holds {slots} tokens. Lower --max-model-len to that, or give it more room.")
-        runner.allocate(slots)
-        _warm_up(runner, rows)
+        for one in runners:
+            one.allocate(slots)
+            _warm_up(one, rows)
     except (MemoryError, torch.OutOfMemoryError) as error:
         raise StartupError(
             f"There is too little memory for {settings.model}. Free some, lower --max-num-batched-tokens, "
             "--max-num-seqs or --kv-cache-tokens, or choose a smaller model."
         ) from error
     entries = backend.head_chunk_bytes // 16
-    return runner, weights, Capacity(model.vocab_size, max_model_len, seats, slots, rows, entries, _long_context(model))
+    capacity = Capacity(model.vocab_size, max_model_len, seats, slots, rows, entries, _long_context(model))
+    drafter = Drafter(draft, runner) if draft else None
+    draft_model = (
+        DraftModel(drafter.guess, _weight_count(drafter.runner.model) / _weight_count(model)) if drafter else None
+    )
+    speculation = None if settings.speculative_model == "none" else Speculation(backend.free_rows, draft_model)
+    return Started(runner, weights, capacity, speculation, drafter)
 
 
 def exercise(runner: Runner, rows: int, *, head_rows: int = 1, k: int = 1) -> None:
@@ -89,9 +115,24 @@ def _warm_up(runner: Runner, rows: int) -> None:
     exercise(runner, 1)
 
 
+def _draft_runner(settings: EngineConfig, served: Runner, seats: int, rows: int) -> Runner | None:
+    if settings.speculative_model in ("ngram", "none"):
+        return None
+    name, longest = settings.speculative_model, served.model.max_model_len
+    folder = locate(name, None, weights=settings.load_format != "dummy")
+    if (limit := context_limit(config := read_config(folder, name))) < longest:
+        raise StartupError(f"The draft model {name} has only {limit} positions. Lower --max-model-len to that.")
+    own = settings.model_copy(update={"model": name, "max_model_len": longest})
+    return Runner(served.backend, load_model(own, config, folder, served.backend, rows)[0], seats=seats, max_rows=rows)
+
+
+def _weight_count(model: Model) -> int:
+    return sum(map(math.prod, model.shapes.values()))
+
+
 def _long_context(model: Model) -> int:
     """The position at which a row's attention costs as much as its matrix products."""
-    weights = sum(map(math.prod, model.shapes.values()))
+    weights = _weight_count(model)
     per_position = sum(2 * layer.heads * layer.head_dim for layer in model.attention if not layer.window)
     return max(_LEAST_LONG_CONTEXT, weights // per_position if per_position else model.max_model_len)
 
@@ -105,11 +146,11 @@ def _device(name: str) -> torch.device:
     return device
 
 
-def _cache_slots(settings: EngineConfig, runner: Runner, rows: int) -> int:
+def _cache_slots(settings: EngineConfig, runner: Runner, draft: Runner | None, rows: int) -> int:
     def worst_step() -> None:
         exercise(runner, rows, head_rows=runner.head.chunk_rows, k=runner.model.vocab_size)
 
-    most = runner.slots_in(runner.backend.cache_budget(worst_step, settings.gpu_memory_utilization))
+    most = runner.slots_in(runner.backend.cache_budget(worst_step, settings.gpu_memory_utilization), draft)
     if most < 1:
         raise MemoryError
     if settings.kv_cache_tokens is None:

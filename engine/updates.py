@@ -51,3 +51,5 @@ class EngineStats:
     forward_rows: int = 0  # Tokens run through the model.
     head_rows: int = 0
     preemptions: int = 0
+    guessed_tokens: int = 0
+    accepted_guesses: int = 0

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from logitd.engine.backends.base import ARITHMETIC_VERSION
 from logitd.engine.key_offsets import measure_key_offsets
 from logitd.engine.models.loading import stage_update
 from logitd.engine.models.weight_record import WeightRecord
@@ -27,7 +28,7 @@ class WeightChange(NamedTuple):
         if self.rounded_away < 0.5:
             return None
         return (
-            f"{self.rounded_away:.0%} of this update was lost in rounding to 16 bits, so the model does not follow "
+            f"{self.rounded_away:.0%} of this update was lost in rounding, so the model does not follow "
             "its trainer. Serve with --dtype float32."
         )
 
@@ -39,7 +40,7 @@ class ServedWeights:
         with suppress(PackageNotFoundError):
             release = version("logitd")
         self._runner = runner
-        self._setting = (release, config_file, runner.backend.arithmetic, runner.model.arithmetic)
+        self._setting = (release, ARITHMETIC_VERSION, config_file, runner.backend.arithmetic, runner.model.arithmetic)
         self._adopt(record, 0)
 
     def stage(self, source: WeightSource) -> tuple[dict[str, Tensor], WeightRecord]:
@@ -47,7 +48,7 @@ class ServedWeights:
         return stage_update(self._runner.model, source, self._runner.backend.dtype)
 
     def replace(self, tensors: dict[str, Tensor], record: WeightRecord) -> WeightChange:
-        rounded_away = record.rounded_away(self._record, self._runner.backend.dtype)
+        rounded_away = record.rounded_away(self._record, self._runner.backend.as_served)
         self._runner.model.load(tensors)
         self._adopt(record, self.id.version + 1)
         return WeightChange(self.id, rounded_away)

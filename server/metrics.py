@@ -54,6 +54,8 @@ class _EngineCollector(Collector):
             ("generated_tokens", "Tokens sampled", stats.generated_tokens),
             ("forward_rows", "Tokens run through the model", stats.forward_rows),
             ("head_rows", "Positions run through the head", stats.head_rows),
+            ("speculative_draft_tokens", "Guessed tokens that the model checked", stats.guessed_tokens),
+            ("speculative_accepted_tokens", "Those that were right", stats.accepted_guesses),
             ("steps", "Engine steps", stats.steps),
             ("preemptions", "Sequences put back to wait for a seat, or for room in the cache", stats.preemptions),
         ):

@@ -18,10 +18,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from logitd.engine.backends.quantization import GROUP, Quantized, quantize_int8
+from logitd.engine.sizes import ceildiv
 from logitd.engine.step import Controls
 
 # Raise this with any change that alters a result's bits, and record the golden digests again.
-ARITHMETIC_VERSION = 2
+ARITHMETIC_VERSION = 3
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,13 @@ class Linear:
     gated: bool  # The matrix is `out_features` gate rows, then as many up rows; the result is silu(gate) * up.
     weight: Tensor
     bias: Tensor | None  # float32
+    scales: Tensor | None = None  # Where `weight` holds the codes of a `Quantized`.
+
+    def rows(self, indices: Tensor | slice = slice(None)) -> Tensor:
+        """The values of a matrix in the default layout."""
+        if self.scales is None:
+            return self.weight[indices]
+        return Quantized(self.weight[indices], self.scales[indices]).values(self.in_features)
 
 
 @dataclass(frozen=True)
@@ -85,11 +94,14 @@ class Backend(ABC):
     dtype: torch.dtype  # Of the weights.
     activation_dtype: torch.dtype  # Of every matmul input. Sums, the residual and logits are float32.
 
+    quantization: str | None = None  # "int8" has all matrices that are made from then on held as `Quantized`.
+
     overlap = False  # Launch the next step before reading this one.
     slow_capture = False  # Capture every bucket at start-up, not on first use.
     default_cache_share = 1.0  # Of `cache_budget`.
     default_batched_tokens = 1024
     default_sequences = 256
+    free_rows = 8  # About as many take as long to compute as the weights take to read.
     head_chunk_bytes = 32 << 20  # Of logits that exist at once.
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
@@ -99,21 +111,41 @@ class Backend(ABC):
 
     @property
     def arithmetic(self) -> tuple[object, ...]:
-        """All that decides this back end's bits. Equal values promise equal results."""
-        return ARITHMETIC_VERSION, type(self).__name__, self.dtype, self.activation_dtype, self.cache_dtype
+        """All that decides this back end's bits, besides ARITHMETIC_VERSION. Equal values promise equal results."""
+        return type(self).__name__, self.dtype, self.quantization
 
     # Storage. Addresses never change once made, so captured steps survive a weight update.
 
     def new_linear(self, out_features: int, in_features: int, *, bias: bool = False, gated: bool = False) -> Linear:
-        rows = out_features * (2 if gated else 1)
-        weight = self.empty(rows, in_features, dtype=self.dtype)
-        return Linear(out_features, in_features, gated, weight, self.empty(rows) if bias else None)
+        rows, offsets = out_features * (2 if gated else 1), self._new_bias(out_features, bias, gated)
+        if not self.quantization:
+            return Linear(out_features, in_features, gated, self.empty(rows, in_features, dtype=self.dtype), offsets)
+        groups = ceildiv(in_features, GROUP)
+        codes = self.empty(rows, groups * GROUP, dtype=torch.int8)
+        return Linear(out_features, in_features, gated, codes, offsets, self.empty(rows, groups))
 
-    def load_linear(self, layer: Linear, weight: Tensor, bias: Tensor | None = None) -> None:
-        """Fill `layer` from [rows, in_features] and [rows] tensors of any float type, on any device."""
-        layer.weight.copy_(weight)
+    def load_linear(self, layer: Linear, weight: Tensor, bias: Tensor | None = None, *, first: int = 0) -> None:
+        """Fill `layer` from row `first` on, from [rows, in_features] and [rows] of any float type, on any device."""
+        self.load_rows(layer, first, weight)
         if layer.bias is not None and bias is not None:
-            layer.bias.copy_(bias)
+            layer.bias[first : first + len(bias)] = bias
+
+    def load_rows(self, layer: Linear, first: int, matrix: Tensor) -> None:
+        rows = slice(first, first + len(matrix))
+        if layer.scales is None:
+            layer.weight[rows] = matrix
+        else:
+            layer.weight[rows], layer.scales[rows] = quantize_int8(matrix.to(self.device))
+
+    def as_served(self, matrix: Tensor) -> Tensor:
+        """What is left of a matrix once it is stored, as float32 in host memory."""
+        table, out = self.new_linear(*matrix.shape), self.empty(*matrix.shape)
+        self.load_linear(table, matrix)
+        self.embed(table, torch.arange(len(matrix), dtype=torch.int32, device=self.device), out)
+        return out.cpu()
+
+    def _new_bias(self, out_features: int, wanted: bool, gated: bool) -> Tensor | None:
+        return self.empty(out_features * (2 if gated else 1)) if wanted else None
 
     def new_cache(self, slots: int, kv_heads: int, head_dim: int) -> Tensor:
         """One layer's keys and values, in a layout that only this back end reads. It starts uninitialised."""

@@ -14,7 +14,7 @@ class Quantized(NamedTuple):
     scales: Tensor  # float32 [rows, groups]
 
     def values(self, depth: int) -> Tensor:
-        return (self.codes.unflatten(1, (-1, GROUP)) * self.scales[:, :, None]).flatten(1)[:, :depth]
+        return (torch.unflatten(self.codes, 1, (-1, GROUP)) * self.scales[:, :, None]).flatten(1)[:, :depth]
 
 
 def quantize_int8(matrix: Tensor) -> Quantized:

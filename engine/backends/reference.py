@@ -14,13 +14,15 @@ class ReferenceBackend(Backend):
     """Sums in float64, so that its own rounding stays out of a comparison. It is slow, and never serves."""
 
     def embed(self, table: Linear, token_ids: Tensor, out: Tensor) -> None:
-        out.copy_(table.weight[token_ids])
+        out.copy_(table.rows(token_ids))
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor) -> None:
         out.copy_(rms_norm(x.double(), weight.shape, weight.double(), eps))
 
     def linear(self, x: Tensor, layer: Linear, out: Tensor, *, accumulate: bool = False) -> None:
-        result = linear(x.double(), layer.weight.double(), None if layer.bias is None else layer.bias.double())
+        result = linear(
+            x.double(), layer.rows().to(self.dtype).double(), None if layer.bias is None else layer.bias.double()
+        )
         if layer.gated:
             gate, up = result.chunk(2, dim=-1)
             result = silu(gate) * up

@@ -45,6 +45,7 @@ class PrefixTree:
         self._stamps = np.zeros(capacity + 1, np.int64)  # Counts each slot's evictions.
         self._children: dict[int, int] = {}  # By edge: parent << 32 | token.
         self._edges = [0] * (capacity + 1)
+        self._latest_child = [0] * (capacity + 1)  # It may have been evicted since.
 
     @property
     def available(self) -> int:
@@ -70,6 +71,17 @@ class PrefixTree:
             mark.slots, mark.stamps = np.append(mark.slots, more), np.append(mark.stamps, self._stamps[more])
         return mark.slots
 
+    def latest_continuation(self, slot: int, count: int) -> list[int]:
+        """Up to `count` tokens down from a slot, by the branch that was linked last."""
+        tokens: list[int] = []
+        while len(tokens) < count:
+            edge = self._edges[child := self._latest_child[slot]]
+            if edge >> 32 != slot or self._children.get(edge) != child:
+                break
+            tokens.append(edge & 0xFFFFFFFF)
+            slot = child
+        return tokens
+
     def unheld(self, slots: Slots) -> int:
         return len(slots) - int(np.count_nonzero(self._holders[slots]))
 
@@ -92,6 +104,8 @@ class PrefixTree:
         """Hang held slots under `parent`, which has no child for the first token yet."""
         for token, slot in zip(tokens, slots.tolist(), strict=True):
             edge = self._edges[slot] = parent << 32 | token
+            if parent >= 0:
+                self._latest_child[parent] = slot
             parent = self._children[edge] = slot
 
     def release(self, path: Slots) -> None:

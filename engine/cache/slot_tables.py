@@ -57,6 +57,17 @@ class SlotTables:
         self._tree.link(self.parent(seat), tokens, slots)
         return self._append(seat, slots)
 
+    def extend_unlinked(self, seat: Seat, count: int) -> Places:
+        """Give slots to the seat's last draw and to guesses after it."""
+        linked, places = seat.linked, self._append(seat, self._allocate(count))
+        seat.linked = linked
+        return places
+
+    def shorten(self, seat: Seat, count: int) -> None:
+        """Free the slots of the last guesses."""
+        seat.length -= count
+        self._tree.discard(self.slots[seat.index, seat.length : seat.length + count])
+
     def extend_decoding(self, seats: list[Seat]) -> Places:
         """Give each seat a slot for its last draw."""
         indices = np.array([seat.index for seat in seats], np.int32)

@@ -77,15 +77,15 @@ class Decoder(Model):
         return without_tied_head(without_constants(weights), self.shapes, "lm_head.weight", "model.embed_tokens.weight")
 
     def load(self, weights: Mapping[str, Tensor]) -> None:
-        def stack(names: list[str], kind: str) -> Tensor:
-            parts = [self._in_rotary_order(name, weights[f"{name}.{kind}"]) for name in names]
-            return torch.cat(parts) if len(parts) > 1 else parts[0]
-
         for name, norm in self._norms.items():
             norm.copy_(weights[name])
         for linear, names in self._linears:
-            bias = None if linear.bias is None else stack(names, "bias")
-            self._backend.load_linear(linear, stack(names, "weight"), bias)
+            first = 0
+            for name in names:
+                weight = self._in_rotary_order(name, weights[f"{name}.weight"])
+                bias = None if linear.bias is None else self._in_rotary_order(name, weights[f"{name}.bias"])
+                self._backend.load_linear(linear, weight, bias, first=first)
+                first += len(weight)
 
     def _in_rotary_order(self, name: str, tensor: Tensor) -> Tensor:
         """ERNIE rotates neighbouring pairs. Reordering queries and keys alike leaves their products unchanged."""

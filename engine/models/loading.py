@@ -38,7 +38,11 @@ def read_config(folder: Path, name: str) -> Any:
 
 def weight_dtype(settings: EngineConfig, config: Any) -> torch.dtype:
     dtype: torch.dtype = config.dtype if settings.dtype == "auto" else getattr(torch, settings.dtype)
-    return dtype if dtype in (torch.bfloat16, torch.float16) else torch.float32
+    if dtype in (torch.bfloat16, torch.float16):
+        return dtype
+    if settings.quantization and settings.dtype == "float32":
+        raise StartupError("--dtype float32 is reference precision, which --quantization would undo. Give one of them.")
+    return torch.bfloat16 if settings.quantization else torch.float32
 
 
 def load_model(

@@ -1,10 +1,14 @@
 """What is kept about a set of weights once it is loaded: enough to tell it from any other, and to size a change."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from xxhash import xxh3_128_digest, xxh3_128_hexdigest
 
-_SAMPLED = 1024  # Values of each matrix.
+from logitd.engine.sizes import ceildiv
+
+_SAMPLED_ROWS = 4  # Of each matrix.
 
 
 class WeightRecord:
@@ -17,17 +21,21 @@ class WeightRecord:
         values = tensor.reshape(-1).contiguous()
         self._digests[name] = (tensor.dtype, xxh3_128_digest(values.view(torch.uint8).numpy().data))
         if tensor.ndim > 1:  # Norms and biases stay in float32.
-            self._samples[name] = values[:: len(values) // _SAMPLED | 1].to(torch.float64, copy=True)
+            rows = values.view(-1, tensor.shape[-1])
+            self._samples[name] = rows[:: ceildiv(len(rows), _SAMPLED_ROWS)].to(torch.float32, copy=True)
 
     @property
     def digest(self) -> str:
         """Of every byte, whichever files held them."""
         return xxh3_128_hexdigest(repr(sorted(self._digests.items())).encode())
 
-    def rounded_away(self, earlier: "WeightRecord", dtype: torch.dtype) -> float:
-        """How much of the change since `earlier` is lost in `dtype`: its squared error over its square, up to 1."""
-        if not (names := sorted(self._samples.keys() & earlier._samples.keys())):
-            return 0.0
-        new, old = (torch.cat([record._samples[name] for name in names]) for record in (self, earlier))
-        wanted, served = new - old, new.to(dtype).double() - old.to(dtype).double()
-        return min(1.0, float((served - wanted).square().sum() / wanted.square().sum())) if wanted.any() else 0.0
+    def rounded_away(self, earlier: "WeightRecord", as_served: Callable[[Tensor], Tensor]) -> float:
+        """How much of the change since `earlier` is lost in storing it: its squared error over its square, up to 1."""
+        change = error = 0.0
+        for name in self._samples.keys() & earlier._samples.keys():
+            new, old = self._samples[name], earlier._samples[name]
+            served_new, served_old = as_served(torch.cat([new, old])).double().chunk(2)
+            wanted = new.double() - old.double()
+            change += float(wanted.square().sum())
+            error += float((served_new - served_old - wanted).square().sum())
+        return min(1.0, error / change) if change else 0.0

@@ -17,9 +17,10 @@ from logitd.engine.scheduling.policy import Line, Policy
 from logitd.engine.scheduling.recovery import Recovery
 from logitd.engine.scheduling.seating import Seating
 from logitd.engine.scheduling.sequences import ActiveRequest, Sequence, Status
+from logitd.engine.scheduling.speculation import Draft, Guesser, Speculation
 from logitd.engine.scheduling.step_builder import Ledger, StepBuilder
 from logitd.engine.scores import ScoreSpec
-from logitd.engine.step import Step, StepResult
+from logitd.engine.step import HeadResult, Step, StepResult
 from logitd.engine.updates import EngineStats, FinishReason, Update, WeightsId
 from logitd.errors import LogitdError
 
@@ -36,7 +37,9 @@ class Scheduled(NamedTuple):
 class Scheduler:
     """`schedule` may run once more before the last step's `commit`, so that the device never waits for the host."""
 
-    def __init__(self, capacity: Capacity, weights: WeightsId, *, prefix_caching: bool) -> None:
+    def __init__(
+        self, capacity: Capacity, weights: WeightsId, *, prefix_caching: bool, speculation: Speculation | None = None
+    ) -> None:
         self.capacity = capacity
         self.requests: dict[Request, ActiveRequest] = {}  # The unfinished ones.
         self._weights = weights
@@ -48,6 +51,7 @@ class Scheduler:
         self._policy = Policy(capacity.step_rows)
         self._seating = Seating(self._tree, self._tables, self._policy, self._totals)
         self._recovery = Recovery()
+        self._guesser = speculation and Guesser(speculation, self._tree, self._tables)
         self._private_roots = None if prefix_caching else count()
         self._unfinished = 0  # Sequences.
         self._step = 0
@@ -58,7 +62,7 @@ class Scheduler:
     def needs_results(self) -> bool:
         """Whether the next step depends on this one's outcome."""
         histories = (active.edits and active.edits.needs_history for active in self._seating.requests)
-        return bool(self._recovery.on_trial or any(histories))
+        return bool(self._recovery.on_trial or (self._guesser and self._guesser.hopeful) or any(histories))
 
     def stats(self, held_back: int = 0) -> EngineStats:
         tree, running = self._tree, len(self._seating.running)
@@ -127,6 +131,11 @@ class Scheduler:
             for place, (sequence, token_id) in enumerate(zip(sequences, token_ids.tolist(), strict=True)):
                 sequence.unread -= 1
                 self._accept(sequence, token_id, records[place * size : (place + 1) * size])
+        for index, guessed in ledger.checked:
+            first = 0
+            for sequence, guesses in guessed:
+                self._accept_guesses(sequence, guesses, result[index], first)
+                first += 1 + len(guesses)
         for sequence, best in ledger.closing:
             if best is not None:
                 spec = sequence.owner.request.scores
@@ -153,6 +162,10 @@ class Scheduler:
             self.end(active.request, "abort")
             del self._updates[updates:]
             self.add(active.request)
+
+    def stop_guessing(self) -> None:
+        """This lets go of any draft model."""
+        self._guesser = None
 
     def reset_cache(self) -> None:
         self._tree.evict(self._tree.capacity)
@@ -245,14 +258,31 @@ class Scheduler:
         sequences = [s for s in sequences if s.status is decoding and s.last_step < step and (not s.edits or s.ready)]
         if len(sequences) > (room := self.capacity.step_rows - builder.forward_rows):
             sequences = sorted(sequences, key=lambda sequence: sequence.last_step)[:room]
-        builder.decode(sequences)
+        drafts = self._drafts(sequences, builder.forward_rows + len(sequences))
+        builder.decode([sequence for sequence in sequences if sequence not in drafts] if drafts else sequences)
         builder.ledger.sequences += sequences
         for sequence in sequences:
             sequence.last_step = step
             try:
-                builder.draw(sequence)
+                if sequence in drafts:
+                    builder.check(sequence, self._seating.running[sequence], drafts[sequence])
+                else:
+                    builder.draw(sequence)
             except Exception as error:
                 self._failures[sequence.owner] = error
+
+    def _drafts(self, sequences: list[Sequence], rows: int) -> dict[Sequence, Draft]:
+        """For those that have guesses, and those whose last token must come from the host."""
+        if not self._guesser:
+            return {}
+        seating, drafts = self._seating, {}
+        if not self._recovery.on_trial:  # A wrong guess may be what overflowed.
+            room = min(self.capacity.step_rows - rows, seating.spare_slots - len(seating.running))
+            drafts = self._guesser.drafts(sequences, rows, room, seating.controls.of)
+        for sequence in sequences:
+            if not (sequence.last_draw_on_device or sequence in drafts):
+                drafts[sequence] = Draft([], self._tables.extend_unlinked(seating.running[sequence], 1))
+        return drafts
 
     def _end_trials(self) -> None:
         while acquitted := self._recovery.acquit():
@@ -280,6 +310,17 @@ class Scheduler:
             self._totals["generated_tokens"] += 1
             self._emit(sequence, token_id, row, reason, cause)
 
+    def _accept_guesses(self, sequence: Sequence, guesses: list[int], result: HeadResult, first: int) -> None:
+        """Take the draws up to the first that differs from its guess. The later ones followed a wrong token."""
+        sequence.unread -= 1
+        drawn = result.token_ids[first : first + len(guesses) + 1].tolist()
+        right = next((place for place, guess in enumerate(guesses) if guess != drawn[place]), len(guesses))
+        self._totals.update(guessed_tokens=len(guesses), accepted_guesses=right)
+        if sequence.seat and guesses:
+            self._tables.shorten(sequence.seat, len(guesses) - right)
+        for place in range(right + 1):
+            self._accept(sequence, drawn[place], b"" if result.rows is None else result.rows[first + place].tobytes())
+
     def _fail(self, active: ActiveRequest, error: Exception) -> None:
         if not isinstance(error, LogitdError):
             logger.error("A request failed in the engine.", exc_info=error)
@@ -304,6 +345,8 @@ class Scheduler:
             active.waiting.remove(sequence)
         sequence.status, sequence.edits = Status.FINISHED, None
         self._unfinished -= 1
+        if self._guesser:
+            self._guesser.forget(sequence)
         del active.unfinished[sequence]
         if active.unfinished:
             self._policy.update(active)

@@ -63,6 +63,7 @@ class Sequence:
         self.seat: Seat | None = None
         self.output: list[int] = []  # The generated tokens that have been read.
         self.unread = 0  # Draws that are launched but not read yet.
+        self.last_draw_on_device = True  # After guesses, only the host knows which draw was the last.
         self.scored = 0  # Prompt positions whose rows are scheduled or not wanted.
         self.last_step = -1  # The last one that it took part in.
         self.cached_tokens = 0

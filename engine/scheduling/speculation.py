@@ -79,7 +79,7 @@ class Guesser:
     def drafts(
         self, sequences: list[Sequence], rows: int, room: int, controls: Callable[[Ints, Ints], Controls[np.ndarray]]
     ) -> dict[Sequence, Draft]:
-        """Guess for decoding sequences in a step that has `rows` already. The drafts get up to `room` rows and slots."""
+        """Guess for decoding sequences in a step that has `rows` already, in up to `room` more rows and slots."""
         self.hopeful = False
         if rows > 2 * self._free_rows:
             return {}

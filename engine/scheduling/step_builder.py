@@ -10,6 +10,7 @@ from logitd.engine.cache.score_cache import Keys, ScoreCache
 from logitd.engine.cache.slot_tables import Seat, SlotTables
 from logitd.engine.scheduling.capacity import Capacity
 from logitd.engine.scheduling.sequences import Sequence, Status
+from logitd.engine.scheduling.speculation import Draft
 from logitd.engine.scores import ScoreRows
 from logitd.engine.sizes import ceildiv
 from logitd.engine.step import NO_PLACES, Controls, Draws, HeadRows, Ints, Places, RowEdits, Step
@@ -27,6 +28,7 @@ class Ledger:
     cache_writes: list[tuple[int, Keys]] = field(default_factory=list)
     cache_reads: list[tuple[Keys, ScoreRows]] = field(default_factory=list)
     drawn: list[tuple[int, list[Sequence]]] = field(default_factory=list)
+    checked: list[tuple[int, list[tuple[Sequence, list[int]]]]] = field(default_factory=list)  # With their guesses.
     closing: list[tuple[Sequence, Keys | None]] = field(default_factory=list)  # With a cached last token, or none.
 
 
@@ -68,6 +70,7 @@ class StepBuilder:
         self._to_cache: list[tuple[Keys, Ints, Ints]] = []
         self._drawing: defaultdict[object, list[Sequence]] = defaultdict(list)
         self._edits: defaultdict[object, list[RowEdits]] = defaultdict(list)
+        self._checking: defaultdict[object, list[tuple[Sequence, Draft, list[RowEdits]]]] = defaultdict(list)
 
     @property
     def work(self) -> int:
@@ -107,8 +110,23 @@ class StepBuilder:
         if sequence.edits:
             self._edits[group].append(sequence.edits.next_row(drawn))
         self._drawing[group].append(sequence)
+        sequence.last_draw_on_device = True
         sequence.unread += 1
         sequence.status = Status.CLOSING if drawn + 1 == sequence.input.max_tokens else Status.DECODING
+
+    def check(self, sequence: Sequence, seat: Seat, draft: Draft) -> None:
+        """Run a sequence's last token and the guesses after it, and draw at each. There may be no guesses."""
+        tokens, places = draft
+        edits = sequence.edits.rows_along(tokens) if sequence.edits else []
+        if edits and (unusable := 1 + len(tokens) - len(edits)):
+            self._tables.shorten(seat, unusable)
+            tokens, places = tokens[:-unusable], Places(*(column[:-unusable] for column in places))
+        self._chunks.append((places, [sequence.output[-1], *tokens]))
+        self.forward_rows += 1 + len(tokens)
+        self._checking[sequence.owner.draw_group].append((sequence, Draft(tokens, places), edits))
+        sequence.unread, sequence.last_draw_on_device = 1, not tokens
+        if len(sequence.output) + 1 == sequence.input.max_tokens:
+            sequence.status = Status.CLOSING
 
     def finish(self, controls: SeatControls) -> Step:
         head, ledger = self._head, self.ledger
@@ -117,15 +135,14 @@ class StepBuilder:
             ledger.cache_writes.append((len(head), keys))
             head.append(HeadRows(slots, targets, self._scores.spec))
         for group, sequences in self._drawing.items():
-            seats, positions, slots = self._tables.last_places(
-                [sequence.seat for sequence in sequences if sequence.seat]
-            )
-            spec, selected_ids = sequences[0].owner.request.scores, None
-            if spec and spec.selected:
-                selected_ids = np.array([sequence.owner.request.selected_ids for sequence in sequences], np.int32)
+            places = self._tables.last_places([sequence.seat for sequence in sequences if sequence.seat])
             ledger.drawn.append((len(head), sequences))
-            draws = Draws(seats, controls.of(seats, positions + 1), self._edits[group])
-            head.append(HeadRows(slots, draws, spec, selected_ids))
+            head.append(_draws(places, sequences, self._edits[group], controls))
+        for entries in self._checking.values():
+            places = _joined([draft.places for _, draft, _ in entries])
+            owners = [sequence for sequence, draft, _ in entries for _ in draft.places.slots]
+            ledger.checked.append((len(head), [(sequence, draft.tokens) for sequence, draft, _ in entries]))
+            head.append(_draws(places, owners, [row for *_, edits in entries for row in edits], controls))
         return Step(
             reused=_joined(self._reused),
             rows=_joined([self._decode, *(places for places, _ in self._chunks)]),
@@ -189,6 +206,16 @@ class StepBuilder:
     def _cache(self, keys: Keys, slots: Ints, targets: Ints) -> None:
         self._scores.claim(keys)
         self._to_cache.append((keys, slots, targets))
+
+
+def _draws(places: Places, owners: list[Sequence], edits: list[RowEdits], controls: SeatControls) -> HeadRows:
+    """Draw the token after each place. `owners` has the sequence of each."""
+    spec, selected_ids = owners[0].owner.request.scores, None
+    if spec and spec.selected:
+        selected_ids = np.array([sequence.owner.request.selected_ids for sequence in owners], np.int32)
+    return HeadRows(
+        places.slots, Draws(places.seats, controls.of(places.seats, places.positions + 1), edits), spec, selected_ids
+    )
 
 
 def _joined(parts: list[Places]) -> Places:

@@ -3,13 +3,11 @@
 import subprocess
 import sys
 import threading
-from functools import partial
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
-from logitd.engine.backends.cpu.backend import CpuBackend
 from logitd.engine.request import Sampling
 from logitd.engine.scores import ScoreSpec
 from logitd.errors import EngineError, InvalidRequestError, StartupError
@@ -42,16 +40,6 @@ def test_an_update_replaces_the_weights_and_all_cached_results(model_type):
         driver.engine.update_weights(model(1, model_type)).result()
         assert driver.run(**SCORED).bits == fresh(SCORED, 1, model_type).bits != old.bits
         assert driver.engine.weights.fingerprint != fingerprint
-
-
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
-def test_processors_share_a_fingerprint_only_if_they_share_their_bits(dtype):
-    results = []
-    for portable in (False, True):
-        with Driver(model(), partial(CpuBackend, portable=portable), device="cpu", dtype=dtype) as driver:
-            results.append((driver.engine.weights.fingerprint, driver.run(**SCORED).bits))
-    (fingerprint, bits), (other_fingerprint, other_bits) = results
-    assert (fingerprint == other_fingerprint) == (bits == other_bits)
 
 
 @pytest.mark.parametrize("last", [torch.ones(3), torch.full((500, 64), torch.nan), torch.ones(500, 64).int(), "text"])

@@ -6,7 +6,6 @@ import subprocess
 import sys
 import threading
 import warnings
-from functools import partial
 
 import numpy as np
 import pytest
@@ -14,7 +13,6 @@ import torch
 from safetensors.torch import load_file
 
 from logitd import LLM, EngineError, InvalidRequestError, SamplingParams, StartupError
-from logitd.engine.backends.cpu.backend import CpuBackend
 from logitd.engine.models.checkpoint import Safetensors
 from logitd.engine.scores import ScoreSpec
 from logitd.engine.startup import tuned_backend
@@ -24,8 +22,7 @@ from tests.support.engine import Driver
 from tests.support.models import SMOL, edited_model, locate_smol, real_text, reference_logprobs, tiny_model
 
 pytestmark = INTERPRETER_WARNINGS
-PORTABLE = partial(CpuBackend, portable=True)
-BACKENDS = {"cpu": (tuned_backend, "cpu"), "portable": (PORTABLE, "cpu"), "cuda": (cuda_backend, DEVICE)}
+BACKENDS = {"cpu": (tuned_backend, "cpu"), "cuda": (cuda_backend, DEVICE)}
 EMBEDDING, KEY_BIAS = "model.embed_tokens.weight", "model.layers.0.self_attn.k_proj.bias"
 
 
@@ -35,13 +32,18 @@ def rms_error(driver, model, ids):
 
 
 @pytest.mark.parametrize(
-    "model",
-    [SMOL, "EleutherAI/pythia-160m", pytest.param("HuggingFaceTB/SmolLM2-360M-Instruct", marks=pytest.mark.slow)],
+    ("model", "quantization", "most"),
+    [
+        (SMOL, None, 0.003),
+        (SMOL, "int8", 0.07),
+        ("EleutherAI/pythia-160m", None, 0.008),
+        pytest.param("HuggingFaceTB/SmolLM2-360M-Instruct", None, 0.003, marks=pytest.mark.slow),
+        pytest.param("HuggingFaceTB/SmolLM2-1.7B-Instruct", None, 0.003, marks=pytest.mark.slow),
+    ],
 )
-def test_real_models_are_within_a_fiftieth_of_a_nat(model):
-    for factory in (tuned_backend, PORTABLE):
-        with Driver(model, factory, device="cpu") as driver:
-            assert rms_error(driver, model, real_text(model, 1200)) <= 0.02
+def test_the_error_on_real_text(model, quantization, most):
+    with Driver(model, device="cpu", quantization=quantization) as driver:
+        assert rms_error(driver, model, real_text(model, 1200)) <= most
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -109,11 +111,14 @@ def test_the_fingerprint_covers_all_that_decides_the_bits_and_nothing_else(tmp_p
     (template := tmp_path / "template.jinja").write_text("{{ messages }}")
     same = [
         fingerprint(model),
-        fingerprint(edited_model(model, lambda _: None), max_model_len=9, max_num_batched_tokens=5),
+        fingerprint(
+            edited_model(model, lambda _: None), max_model_len=9, max_num_batched_tokens=5, speculative_model="none"
+        ),
     ]
     others = [
         fingerprint(edited_model(model, lambda weights: weights[EMBEDDING][31_415, 9].add_(1e-6))),
         fingerprint(model, dtype="bfloat16"),
+        fingerprint(model, quantization="int8"),
         fingerprint(model, trust_special_tokens=True),
         fingerprint(model, chat_template=str(template)),
     ]
@@ -136,7 +141,7 @@ def test_the_fingerprint_covers_the_arithmetic(monkeypatch):
 
     seen = [of(*BACKENDS["cpu"]), of(*BACKENDS["cuda"])]
     for name, value, backend in (
-        ("logitd.engine.backends.base.ARITHMETIC_VERSION", -1, "cpu"),
+        ("logitd.engine.weights.ARITHMETIC_VERSION", -1, "cpu"),
         ("logitd.engine.backends.cpu.backend.HAS_FMA", None, "cpu"),
         ("triton.__version__", "0", "cuda"),
     ):

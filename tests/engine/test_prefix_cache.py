@@ -14,7 +14,9 @@ STEM = list(range(100, 200))
 
 @pytest.fixture
 def driver():
-    with Driver(tiny_model(vocab_size=500), max_num_batched_tokens=64, kv_cache_tokens=320) as driver:
+    with Driver(
+        tiny_model(vocab_size=500), max_num_batched_tokens=64, kv_cache_tokens=320, speculative_model="none"
+    ) as driver:
         yield driver
 
 
@@ -49,7 +51,7 @@ def test_requests_in_flight_share_down_to_the_token(driver):
 
 @pytest.mark.parametrize("caching", [True, False])
 def test_samples_share_one_prefill(caching):
-    with Driver(tiny_model(vocab_size=500), enable_prefix_caching=caching) as driver:
+    with Driver(tiny_model(vocab_size=500), enable_prefix_caching=caching, speculative_model="none") as driver:
         assert work(driver, {"prompt": STEM, "max_tokens": 3, "samples": 8}) == (100 + 8 * 2, 8 * 3)
         assert work(driver, {"prompt": STEM}) == (0 if caching else 100, 0)
 

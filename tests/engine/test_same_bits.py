@@ -14,6 +14,7 @@ from tests.support.engine import Driver
 from tests.support.models import tiny_model
 
 V = 300
+ALONE = {"enable_prefix_caching": False, "kv_cache_tokens": 1000, "speculative_model": "none"}
 SPECS = [
     None,
     ScoreSpec(),
@@ -29,6 +30,7 @@ SAMPLINGS = [
     Sampling(),
     Sampling(temperature=1.3, top_p=0.8, top_k=40),
     Sampling(repetition_penalty=1.3, frequency_penalty=0.5),
+    Sampling(temperature=0, allowed_token_ids=range(9), bad_words=[(1, 2), (3, 3, 3)], presence_penalty=0.1),
     Sampling(min_tokens=3, logit_bias={5: 4.0}),
 ]
 
@@ -60,8 +62,8 @@ def model():
 
 
 @cache
-def solo_driver(dtype, device):
-    return Driver(model(), dtype=dtype, device=device, enable_prefix_caching=False, kv_cache_tokens=1000)
+def solo_driver(dtype, device, quantization=None):
+    return Driver(model(), dtype=dtype, device=device, quantization=quantization, **ALONE)
 
 
 def random_requests(rng, count):
@@ -94,7 +96,7 @@ def assert_all_slots_accounted_for(driver):
 
 
 @pytest.mark.parametrize("like_a_gpu", [False, True])
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", range(24))
 def test_any_mix_equals_solo(seed, like_a_gpu):
     rng = random.Random(seed)
     settings = {
@@ -105,6 +107,9 @@ def test_any_mix_equals_solo(seed, like_a_gpu):
         "kv_cache_tokens": rng.choice([150, 200, 5000]),
         "enable_prefix_caching": rng.random() < 0.8,
     }
+    # The model is its own best draft, and one with other weights is a poor one.
+    settings["speculative_model"] = str(rng.choice(["none", "ngram", model(), tiny_model(vocab_size=V - 9, seed=1)]))
+    settings["quantization"] = rng.choice([None, "int8"]) if settings["dtype"] == "bfloat16" else None
     requests = list(random_requests(rng, 40))
     with Driver(model(), LikeAGpu if like_a_gpu else tuned_backend, **settings) as driver:
         outcomes, aborted = [], set()
@@ -119,7 +124,7 @@ def test_any_mix_equals_solo(seed, like_a_gpu):
         driver.wait(outcomes)
         assert_all_slots_accounted_for(driver)
     for request, outcome in zip(requests, outcomes, strict=True):
-        solo = solo_driver(settings["dtype"], settings["device"]).run(**request)
+        solo = solo_driver(settings["dtype"], settings["device"], settings["quantization"]).run(**request)
         if outcome.finish_reason == "abort":
             assert outcome.request in aborted
             assert solo.records.startswith(outcome.records)

@@ -1,6 +1,7 @@
-"""Digests of exact results, kept for each arithmetic version and kind of processor.
+"""Digests of exact results, kept for the present arithmetic version. They are the same on every processor with FMA.
 
-After raising ARITHMETIC_VERSION, record them with `python -m tests.golden.digests`. It never replaces one.
+After raising ARITHMETIC_VERSION, record them with `python -m tests.golden.digests`. It never replaces one of the
+same version.
 """
 
 import json
@@ -17,11 +18,10 @@ from safetensors.torch import load_file, save_file
 from logitd import LLM, SamplingParams
 from logitd.engine.backends.base import ARITHMETIC_VERSION
 from tests.support.models import SMOL, scratch_folder, tiny_model
-from tests.support.processors import AVX2, AVX512, can_run, pinned_to
+from tests.support.processors import pinned_to
 from tests.support.server import ROOT
 
 FILE = Path(__file__).with_name("digests.json")
-PROCESSORS = {"avx2": AVX2, "avx512": AVX512}
 V = 300
 SAMPLINGS = [
     {"temperature": 0, "logprobs": 5, "prompt_logprobs": 20},
@@ -48,9 +48,11 @@ def stored():
     return json.loads(FILE.read_text()).get(str(ARITHMETIC_VERSION), {}) if FILE.exists() else {}
 
 
-def computed(processor):
+def computed(processor=None):
     command = [sys.executable, "-c", "from tests.golden.digests import _print_digests; _print_digests()"]
-    run = subprocess.run(command, cwd=ROOT, env=os.environ | pinned_to(PROCESSORS[processor]), capture_output=True)
+    run = subprocess.run(
+        command, cwd=ROOT, env=os.environ | (pinned_to(processor) if processor else {}), capture_output=True
+    )
     assert run.returncode == 0, run.stderr.decode()[-3000:]
     return json.loads(run.stdout)
 
@@ -69,28 +71,33 @@ def _made_model(model_type, **config):
     return folder
 
 
-def _digest(model, dtype):
-    prompts = [[(7 * place * place + start) % V for place in range(length)] for start, length in enumerate((1, 9, 150))]
-    with LLM(model, device="cpu", dtype=dtype) as llm:
-        results = [llm.score(prompts[2], prompts, top_logprobs=4, temperature=2.0, return_entropy=True)]
+def _digest(model, dtype, quantization=None):
+    prompts = [
+        [(7 * place * place + start) % V for place in range(length)] for start, length in enumerate((1, 9, 150, 1100))
+    ]
+    prompts = prompts[:3] if model == SMOL else prompts
+    with LLM(model, device="cpu", dtype=dtype, quantization=quantization) as llm:
+        # With this in the digest, equal digests also mean one fingerprint.
+        arithmetic = repr((llm._engine._runner.backend.arithmetic, llm._engine._runner.model.arithmetic))
+        results = [llm.score(prompts[2], prompts[:3], top_logprobs=4, temperature=2.0, return_entropy=True)]
         for fields in SAMPLINGS:
             results += llm.generate(prompts, SamplingParams(max_tokens=12, seed=5, **fields), use_tqdm=False)
     # How much was cached is no part of a result.
     plain = [result.to_dict() | {"num_cached_tokens": None} for result in results]
-    return blake2b(json.dumps(plain).encode(), digest_size=12).hexdigest()
+    return blake2b(json.dumps([arithmetic, plain]).encode(), digest_size=12).hexdigest()
 
 
 def _print_digests():
     llama = _made_model("llama", attention_bias=True, mlp_bias=True)
-    qwen = _made_model("qwen3", head_dim=32, use_sliding_window=True, sliding_window=70, max_window_layers=1)
-    cases = {f"llama {dtype}": (llama, dtype) for dtype in ("bfloat16", "float16", "float32")}
+    yarn = {"rope_type": "yarn", "rope_theta": 1e6, "factor": 4.0, "original_max_position_embeddings": 2048}
+    qwen = _made_model(
+        "qwen3", rope_parameters=yarn, head_dim=32, use_sliding_window=True, sliding_window=70, max_window_layers=1
+    )
+    cases = {f"llama {dtype}": (llama, dtype) for dtype in ("bfloat16", "float32")}
+    cases["llama int8"] = (llama, "bfloat16", "int8")
     cases |= {"qwen3 bfloat16": (qwen, "bfloat16"), "SmolLM2-135M": (SMOL, "auto")}
     print(json.dumps({name: _digest(*case) for name, case in cases.items()}))
 
 
 if __name__ == "__main__":
-    known = stored()
-    for name, features in PROCESSORS.items():
-        if can_run(features):
-            known[name] = computed(name) | known.get(name, {})
-    FILE.write_text(json.dumps({ARITHMETIC_VERSION: known}, indent=2) + "\n")
+    FILE.write_text(json.dumps({ARITHMETIC_VERSION: computed() | stored()}, indent=2) + "\n")

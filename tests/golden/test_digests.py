@@ -2,13 +2,18 @@
 
 import pytest
 
-from tests.golden.digests import PROCESSORS, computed, stored
-from tests.support.processors import can_run
+from logitd.engine.backends.cpu.lowering import HAS_FMA
+from tests.golden.digests import computed, stored
+from tests.support.processors import AVX2, AVX512_WITHOUT_VNNI, AVX_FMA, AVX_VNNI, can_run
 
 
-@pytest.mark.parametrize("processor", PROCESSORS)
+@pytest.mark.parametrize(
+    "processor",
+    [None, AVX_FMA, AVX2, *(pytest.param(kind, marks=pytest.mark.slow) for kind in (AVX_VNNI, AVX512_WITHOUT_VNNI))],
+    ids=lambda processor: processor[0] if processor else "this one",
+)
 def test_results_keep_their_bits(processor):
-    assert processor in stored(), "record the digests of this arithmetic version: python -m tests.golden.digests"
-    if not can_run(PROCESSORS[processor]):
-        pytest.skip(f"this processor lacks {processor}")
-    assert computed(processor) == stored()[processor]
+    assert stored(), "record the digests of this arithmetic version: python -m tests.golden.digests"
+    if not (can_run(processor) if processor else HAS_FMA):
+        pytest.skip("this processor lacks some of the instructions")
+    assert computed(processor) == stored()

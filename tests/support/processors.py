@@ -3,8 +3,10 @@
 from logitd.engine.backends.cpu.lowering import FEATURES, IS_X86
 
 SSE2 = ("x86-64", "sse2")
+AVX_FMA = ("sandybridge", "avx", "fma")  # Its dot products are written as they are for Arm.
 AVX2 = ("haswell", "avx", "avx2", "f16c", "fma")
-AVX512 = ("cooperlake", *AVX2[1:], "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni", "avx512bf16")
+AVX_VNNI = ("alderlake", *AVX2[1:], "avxvnni")
+AVX512_WITHOUT_VNNI = ("skylake-avx512", *AVX2[1:], "avx512f", "avx512bw", "avx512dq", "avx512vl")
 
 
 def can_run(processor):

@@ -19,7 +19,8 @@ def state_after(state, token):
 
 
 def next_token(state):
-    return state % V
+    """Mostly the same few, so that guesses from repeats are often right."""
+    return state % V if state % 5 == 0 else state % 7 // 6
 
 
 def logprob(state, token):
@@ -74,10 +75,19 @@ class Simulation:
     """Drives a scheduler as the engine does, and checks its books after every call if `checked`."""
 
     def __init__(
-        self, *, seats=256, slots=100_000, rows=1024, entries=1 << 21, overlap=False, caching=True, checked=False
+        self,
+        *,
+        seats=256,
+        slots=100_000,
+        rows=1024,
+        entries=1 << 21,
+        overlap=False,
+        caching=True,
+        speculation=None,
+        checked=False,
     ):
         capacity = Capacity(V, min(slots, 20_000), seats, slots, rows, entries, long_context=4 * rows)
-        self.scheduler = Scheduler(capacity, WeightsId(0, ""), prefix_caching=caching)
+        self.scheduler = Scheduler(capacity, WeightsId(0, ""), prefix_caching=caching, speculation=speculation)
         self.runner = FakeRunner(capacity)
         self.steps = 0
         self.fails = lambda ledger: False

@@ -57,7 +57,7 @@ class GrammarConstraint:
         self._vocab_size = vocab_size
         self._stop_ids = stop_ids
         self._param = param
-        self._last_token: int | None = None  # Until the matcher has taken it.
+        self._new_tokens: list[int] = []  # Until the matcher has taken them.
         self._mask_seconds = 0.0
         self._pending: Future[NDArray[np.int32]] | None = None
 
@@ -69,15 +69,22 @@ class GrammarConstraint:
         return self._pending.result() if self._pending else self._mask()
 
     def advance(self, token_id: int) -> None:
-        self._last_token = None if token_id in self._stop_ids else token_id
+        if self._pending:  # Only when one step has accepted several tokens.
+            self._pending.result()
+        self._new_tokens += [] if token_id in self._stop_ids else [token_id]
         thread = next((thread for seconds, thread in _MASK_THREADS.items() if self._mask_seconds > seconds), None)
         self._pending = thread.submit(_weakly, weakref.ref(self)) if thread else None
 
+    def fork(self) -> "GrammarConstraint | None":
+        """Call it after `allowed`."""
+        return (
+            None if self._pending else GrammarConstraint(self._matcher, self._vocab_size, self._stop_ids, self._param)
+        )
+
     def _mask(self) -> NDArray[np.int32]:
         began = time.thread_time()
-        if self._last_token is not None:
-            self._matcher.consume_token(self._last_token)
-            self._last_token = None
+        self._matcher.consume_tokens(self._new_tokens)
+        self._new_tokens = []
         bits, end = bytearray(self._matcher.compute_bitmask()), self._vocab_size
         self._mask_seconds = time.thread_time() - began
         self._check()

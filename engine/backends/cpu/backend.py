@@ -1,22 +1,24 @@
-"""The CPU back end: lays weights out in panels, and turns each operation into kernel tasks."""
+"""The CPU back end: turns each operation into kernel tasks."""
 
 import math
 import threading
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from logitd.engine.backends.base import Attention, Backend, Batch, Linear, Summary
-from logitd.engine.backends.cpu import attention, dense, head, resources
+from logitd.engine.backends.cpu import attention, dense, head, panels, resources
 from logitd.engine.backends.cpu.cache import rotate_and_store, slot_size
-from logitd.engine.backends.cpu.lowering import FEATURES, HAS_FMA, IS_X86
+from logitd.engine.backends.cpu.capture import OnlyViews
+from logitd.engine.backends.cpu.lowering import HAS_FMA, LANES
 from logitd.engine.backends.cpu.operations import Operation, operation
-from logitd.engine.backends.cpu.tiles import HAS_BFLOAT16_DOT, HAS_WHOLE_DOT, PANEL, TILE_ROWS
+from logitd.engine.backends.cpu.tiles import PANEL, TILE_ROWS
 from logitd.engine.backends.cpu.workers import Workers
+from logitd.engine.backends.quantization import quantize_int8
 from logitd.engine.sizes import ceildiv, round_up
 from logitd.engine.step import Controls
 
@@ -24,28 +26,28 @@ _HUGE_PAGE = 2 << 20
 _SLAB_BYTES = 64 << 20
 _ROW_BLOCK_BYTES = 400 << 10  # Of a matmul's input: it stays in the second-level cache while the panels pass.
 _QUERIES_PER_TILE = 192
+_LOADED_AT_ONCE = 1 << 20  # Weights. Their float32 copy stays in the processor's cache.
 
 
 class CpuBackend(Backend):
+    """Either 16-bit `dtype` means 16-bit whole numbers, rounded once from the checkpoint's own values."""
+
     default_cache_share = 0.25
 
-    def __init__(self, device: torch.device, dtype: torch.dtype, *, portable: bool = False) -> None:
-        """`portable` forgoes the two dot instructions, as on a processor that lacks them."""
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(device, dtype)
-        self._paired = dtype == torch.bfloat16 and HAS_BFLOAT16_DOT and not portable
-        self.activation_dtype = torch.bfloat16 if self._paired else torch.float32
-        if IS_X86 and "f16c" not in FEATURES:
-            self.cache_dtype = torch.float32
-            self.dtype = torch.float32 if dtype == torch.float16 else dtype
-        self._paired_cache = dtype != torch.float32 and HAS_WHOLE_DOT and not portable
-        self._workers = Workers(resources.cores())
+        self._integers = dtype != torch.float32
+        self.activation_dtype = torch.float32
+        self._cores = resources.cores()
+        self._workers = Workers(self._cores)
         self._recording: list[Operation] | None = None
-        self._slab = torch.empty(0, dtype=torch.uint8)
-        self._nothing = torch.empty(0, dtype=torch.float32)
+        self._has_captured = False
+        self._slab = self._nothing = torch.empty(0, dtype=torch.float32)
+        self._buffers = [self._nothing]  # Captured steps point into the earlier ones.
 
     @property
     def arithmetic(self) -> tuple[object, ...]:
-        return *super().arithmetic, self._paired_cache, HAS_FMA
+        return "cpu", self._integers, self.quantization, HAS_FMA
 
     def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         """Large tensors come from NumPy, which asks the system for huge pages. Either way, pages are touched on use."""
@@ -56,87 +58,152 @@ class CpuBackend(Backend):
         return torch.from_numpy(memory[-memory.ctypes.data % _HUGE_PAGE :][:size]).view(dtype).view(shape)
 
     def new_linear(self, out_features: int, in_features: int, *, bias: bool = False, gated: bool = False) -> Linear:
-        panels = ceildiv(out_features, PANEL // 2 if gated else PANEL)
-        depth = in_features + (in_features % 2 if self._paired else 0)
-        size = panels * depth * PANEL * self.dtype.itemsize
+        count = ceildiv(out_features, PANEL // 2 if gated else PANEL)
+        dtype = torch.int16 if self.quantization else torch.int32 if self._integers else torch.float32
+        words = count * self._geometry(in_features).panel_size * dtype.itemsize // 4
         # Matrices share slabs, so that small ones get huge pages too.
-        if size > len(self._slab):
-            self._slab = self.empty(max(size, _SLAB_BYTES), dtype=torch.uint8)
-        weight, self._slab = self._slab[:size].view(self.dtype).view(panels, -1), self._slab[size:]
-        return Linear(out_features, in_features, gated, weight, self.empty(panels, PANEL) if bias else None)
+        if words > len(self._slab):
+            self._slab = self.empty(max(words, _SLAB_BYTES // 4))
+        weight, self._slab = self._slab[:words].view(dtype).view(count, -1), self._slab[words:]
+        return Linear(out_features, in_features, gated, weight, self._new_bias(out_features, bias, gated))
 
-    def load_linear(self, layer: Linear, weight: Tensor, bias: Tensor | None = None) -> None:
-        panels = _in_panels(layer, weight.to("cpu", self.dtype))
-        if self._paired:
-            panels = (pad(panels, (0, 1)) if layer.in_features % 2 else panels).contiguous().view(torch.int32)
-        layer.weight.view(panels.dtype).view(len(panels), -1, PANEL).copy_(panels.transpose(1, 2))
-        if layer.bias is not None and bias is not None:
-            layer.bias.copy_(_in_panels(layer, bias[:, None])[..., 0])
+    def load_rows(self, layer: Linear, first: int, matrix: Tensor) -> None:
+        depth, geometry = layer.in_features, self._geometry(layer.in_features)
+        for part in matrix.split(round_up(ceildiv(_LOADED_AT_ONCE, depth), PANEL)):
+            source, codes, scales = part.to("cpu", torch.float32), self._nothing.view(torch.int8), self._nothing
+            if self.quantization:
+                codes, scales = quantized = quantize_int8(source)
+                source = quantized.values(depth)
+            self._issue(
+                panels.fill,
+                ceildiv(len(part), panels.ROWS_PER_FILL),
+                geometry.steps,
+                source=source.contiguous(),
+                codes=codes.contiguous(),
+                scales=scales.contiguous(),
+                weight=layer.weight,
+                first_row=first,
+                rows=len(part),
+                depth=depth,
+                width=layer.out_features,
+                gated=layer.gated,
+                **geometry._asdict(),
+            )
+            first += len(part)
 
     def new_cache(self, slots: int, kv_heads: int, head_dim: int) -> Tensor:
-        shape = (kv_heads, slots, slot_size(head_dim, self._paired_cache))
-        dtype = torch.int32 if self._paired_cache else self.cache_dtype
+        shape = (kv_heads, slots, slot_size(head_dim, self._integers))
         # Small pages: every head of every layer grows at once, and huge ones would all be faulted in by one step.
-        return torch.empty(math.prod(shape) + PANEL, dtype=dtype)[:-PANEL].view(shape)
+        return torch.empty(math.prod(shape) + PANEL, dtype=torch.int32 if self._integers else torch.float32)[
+            :-PANEL
+        ].view(shape)
 
     def embed(self, table: Linear, token_ids: Tensor, out: Tensor) -> None:
-        layout = (table.in_features, table.weight.shape[1], self._paired)
-        self._issue(dense.embed, len(out), 0, table.weight, token_ids, out, *layout)
+        steps, _, panel_size = self._geometry(depth := table.in_features)
+        layout = {"depth": depth, "steps": steps, "panel_size": panel_size}
+        self._issue(panels.embed, len(out), 0, weight=table.weight, token_ids=token_ids, out=out, **layout)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor) -> None:
-        self._issue(dense.rms_norm, ceildiv(len(x), dense.ROWS_PER_TASK), 0, x, weight, out, *x.shape, float(eps))
+        rows, width = x.shape
+        self._issue(dense.rms_norm, _row_tasks(rows), 0, x=x, weight=weight, out=out, rows=rows, width=width, eps=eps)
 
     def linear(self, x: Tensor, layer: Linear, out: Tensor, *, accumulate: bool = False) -> None:
-        (rows, depth), (panels, panel_size) = x.shape, layer.weight.shape
-        most_rows = max(8 * TILE_ROWS, _ROW_BLOCK_BYTES // (depth * x.itemsize))
-        blocks = ceildiv(rows, most_rows)
-        block_rows = round_up(ceildiv(rows, blocks), TILE_ROWS)
+        rows, depth = x.shape
+        steps, block_steps, panel_size = self._geometry(depth)
+        layout = {"rows": rows, "steps": steps, "block_steps": block_steps, "stride": depth}
+        if self._integers:
+            layout["stride"] = steps + round_up(ceildiv(steps, block_steps), LANES)
+            words = self._buffer(rows * layout["stride"]).view(torch.int32)
+            self._issue(dense.round_inputs, _row_tasks(rows), 0, x=x, words=words, depth=depth, **layout)
+            x = words
+        most_rows = max(8 * TILE_ROWS, _ROW_BLOCK_BYTES // (4 * layout["stride"]))
+        block_rows = round_up(ceildiv(rows, ceildiv(rows, most_rows)), TILE_ROWS)
         self._issue(
             dense.linear,
-            ceildiv(rows, block_rows) * panels,
-            TILE_ROWS * PANEL,
-            *(x, layer.weight, self._or_nothing(layer.bias), out),
-            *(rows, depth, layer.out_features, panels, panel_size, block_rows),
-            *(layer.bias is not None, layer.gated, accumulate),
+            ceildiv(rows, block_rows) * len(layer.weight),
+            dense.linear_scratch(block_rows, block_steps if self.quantization else 0)[-1],
+            x=x,
+            weight=layer.weight,
+            bias=self._or_nothing(layer.bias),
+            out=out,
+            width=layer.out_features,
+            panels=len(layer.weight),
+            panel_size=panel_size,
+            block_rows=block_rows,
+            biased=layer.bias is not None,
+            gated=layer.gated,
+            accumulate=accumulate,
+            **layout,
         )
 
     def attend(self, qkv: Tensor, layer: Attention, cache: Tensor, batch: Batch, out: Tensor) -> None:
-        rows, tiles, group = len(qkv), len(batch.tile_starts), layer.heads // layer.kv_heads
-        sizes = (layer.heads, layer.kv_heads, layer.head_dim, math.prod(cache.shape[1:]), cache.shape[2])
+        rows, tiles, table_width = len(qkv), len(batch.tile_starts), batch.slot_table.shape[1]
+        group, reach = layer.heads // layer.kv_heads, layer.window or table_width
+        common = {"positions": batch.positions, "heads": layer.heads, "dim": layer.head_dim}
+        cached = {"qkv": qkv, "cache": cache, "kv_heads": layer.kv_heads, "slot_size": cache.shape[2]}
+        cached["head_size"] = math.prod(cache.shape[1:])
         self._issue(
             rotate_and_store,
-            ceildiv(rows, dense.ROWS_PER_TASK),
+            _row_tasks(rows),
             0,
-            *(qkv, cache, batch.positions, batch.slots),
-            *map(self._or_nothing, (layer.rotary, layer.query_norm, layer.key_norm, layer.key_offset)),
-            *(rows, *sizes, layer.rotary is not None, layer.query_norm is not None, layer.key_offset is not None),
-            float(layer.norm_eps),
+            slots=batch.slots,
+            rotary=self._or_nothing(layer.rotary),
+            query_norm=self._or_nothing(layer.query_norm),
+            key_norm=self._or_nothing(layer.key_norm),
+            key_offset=self._or_nothing(layer.key_offset),
+            rows=rows,
+            rotated=layer.rotary is not None,
+            normed=layer.query_norm is not None,
+            offset=layer.key_offset is not None,
+            eps=layer.norm_eps,
+            **common | cached,
         )
+        # A few rows would leave cores idle, so their spans are shared out.
+        most_spans = attention.span_count(table_width)
+        ways = min(most_spans, self._cores) if rows * layer.kv_heads < 4 * self._cores else 1
+        states = rows * layer.heads * most_spans * attention.state_size(layer.head_dim)
+        common |= {
+            "spans": self._buffer(states if ways > 1 else 0),
+            "out": out,
+            "table_width": table_width,
+            "reach": reach,
+        }
         self._issue(
             attention.attend,
-            tiles * layer.kv_heads,
-            attention.scratch_floats(self.tile_rows(group) * group, layer.head_dim),
-            *(qkv, cache, batch.positions, batch.seats, batch.tile_starts, batch.tile_sizes, batch.slot_table, out),
-            *(tiles, batch.slot_table.shape[1], *sizes, layer.window, float(layer.scale), float(layer.softcap)),
+            tiles * layer.kv_heads * ways,
+            attention.scratch_layout(self.tile_rows(group) * group, layer.head_dim).end,
+            seats=batch.seats,
+            tile_starts=batch.tile_starts,
+            tile_sizes=batch.tile_sizes,
+            slot_table=batch.slot_table,
+            tiles=tiles,
+            ways=ways,
+            scale=layer.scale,
+            softcap=layer.softcap,
+            **common | cached,
         )
+        if ways > 1:
+            self._issue(attention.fold_spans, rows, 0, **common)
 
     def summarize(self, logits: Tensor, targets: Tensor, k: int, *, entropy: bool = False) -> Summary:
         rows, width = logits.shape
         statistics, ranks = _output(np.float32, 4, rows), _output(np.int32, rows)
-        top = _output(np.int32, rows, k), _output(np.float32, rows, k)
-        arguments = (logits, targets, statistics, ranks, *top, rows, width, k, entropy)
-        self._issue(head.summarize, rows, head.scratch_floats(width), *arguments)
+        top_ids, top_logits = _output(np.int32, rows, k), _output(np.float32, rows, k)
+        outputs = {"statistics": statistics, "ranks": ranks, "top_ids": top_ids, "top_logits": top_logits}
+        inputs = {"logits": logits, "targets": targets, "rows": rows, "width": width, "k": k, "entropy": entropy}
+        self._issue(head.summarize, rows, head.scratch_layout(width).end, **inputs, **outputs)
         peak, log_sum, entropies, logit = statistics.unbind()
-        return Summary(peak, log_sum, entropies, logit, ranks, *top)
+        return Summary(peak, log_sum, entropies, logit, ranks, top_ids, top_logits)
 
     def sample(self, logits: Tensor, controls: Controls[Tensor]) -> tuple[Tensor, Tensor]:
         rows, width = logits.shape
         token_ids, cutoffs = _output(np.int32, rows), _output(np.float32, rows)
-        self._issue(head.sample, rows, head.scratch_floats(width), logits, *controls, token_ids, cutoffs, width)
+        inputs = {"logits": logits, "width": width} | {f"{name}s": row for name, row in controls._asdict().items()}
+        self._issue(head.sample, rows, head.scratch_layout(width).end, token_ids=token_ids, cutoffs=cutoffs, **inputs)
         return token_ids, cutoffs
 
     def ban(self, logits: Tensor, bits: Tensor) -> None:
-        self._issue(head.ban, len(logits), 0, logits, bits, logits.shape[1])
+        self._issue(head.ban, len(logits), 0, logits=logits, bits=bits, width=logits.shape[1])
 
     def tile_rows(self, heads_per_kv_head: int) -> int:
         return min(64, max(1, _QUERIES_PER_TILE // heads_per_kv_head))
@@ -147,7 +214,9 @@ class CpuBackend(Backend):
     def capture(self, step: Callable[[], object]) -> Callable[[], object]:
         self._recording = []
         try:
-            step()
+            with nullcontext() if self._has_captured else OnlyViews():  # The check is slow, and all sizes are alike.
+                step()
+            self._has_captured = True
             return self._workers.program(self._recording)
         finally:
             self._recording = None
@@ -164,26 +233,30 @@ class CpuBackend(Backend):
         restore.start()
         restore.join()
 
+    def _geometry(self, depth: int) -> panels.Geometry:
+        return panels.geometry(depth, integers=self._integers, codes=bool(self.quantization))
+
+    def _buffer(self, floats: int) -> Tensor:
+        """Memory that hands values from one kernel of an operation to the next."""
+        if floats > len(self._buffers[-1]):
+            self._buffers.append(self.empty(2 * floats))
+        return self._buffers[-1]
+
     def _or_nothing(self, tensor: Tensor | None) -> Tensor:
         return self._nothing if tensor is None else tensor
 
-    def _issue(self, kernel: Callable[..., None], tasks: int, scratch: int, *arguments: Any) -> None:
-        issued = operation(kernel, tasks, scratch, *arguments)
+    def _issue(self, kernel: Callable[..., None], tasks: int, scratch: int, /, **arguments: Any) -> None:
+        issued = operation(kernel, tasks, scratch, **arguments)
         if self._recording is None:
             self._workers.program([issued])()
         else:
             self._recording.append(issued)
 
 
+def _row_tasks(rows: int) -> int:
+    return ceildiv(rows, dense.ROWS_PER_TASK)
+
+
 def _output(dtype: type[np.generic], *shape: int) -> Tensor:
     """torch.empty would release the GIL, which is slow to win back from a busy event loop."""
     return torch.from_numpy(np.empty(shape, dtype))
-
-
-def _in_panels(layer: Linear, matrix: Tensor) -> Tensor:
-    """[panels, PANEL, depth], padded with zero rows."""
-    halves = matrix.unflatten(0, (2 if layer.gated else 1, -1))
-    columns = PANEL // len(halves)
-    if short := -layer.out_features % columns:
-        halves = pad(halves, (0, 0, 0, short))
-    return torch.unflatten(halves, 1, (-1, columns)).transpose(0, 1).flatten(1, 2)

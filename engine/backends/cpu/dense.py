@@ -1,24 +1,49 @@
-"""Kernels for matrices in panels: the product, and the embedding lookup. And the norm that feeds them."""
+"""The matrix product, the rounding of its input, and the norm that feeds it."""
 
 import math
 
+import numpy as np
+
+from logitd.engine.backends.cpu.integers import RUN, as_operand, dot_size, holds_integers, store_integers
 from logitd.engine.backends.cpu.lowering import LANES, inlined
-from logitd.engine.backends.cpu.tiles import PANEL, TILE_ROWS, multiply
+from logitd.engine.backends.cpu.panels import column_units, expand, holds_codes, step_of
+from logitd.engine.backends.cpu.tiles import PANEL, TILE_ROWS, multiply_weights
 from logitd.engine.backends.cpu.vectors import (
     LOG2_E,
     Pointer,
+    Vector,
     exp2,
     fma,
     load,
     load_part,
     minimum,
-    read,
+    retype,
     splat,
+    store,
     store_part,
     total,
 )
 
 ROWS_PER_TASK = 8  # Of the kernels that work row by row.
+
+
+def round_inputs(
+    task: int, _: Pointer, x: Pointer, words: Pointer, rows: int, depth: int, steps: int, block_steps: int, stride: int
+) -> None:
+    """Each row of `words` gets `steps` words, and then the unit of each block."""
+    for row in range(task * ROWS_PER_TASK, min(rows, (task + 1) * ROWS_PER_TASK)):
+        target = words + row * stride
+        store(retype(target + (steps - RUN // 2), np.float32), 0.0)  # An int8 panel's padding can be a whole run.
+        for block, step in enumerate(range(0, steps, block_steps)):
+            values, count = x + (row * depth + 2 * step), min(2 * block_steps, depth - 2 * step)
+            unit = store_integers(target + step, values, count, dot_size(values, count))
+            store_part(retype(target + (steps + block), np.float32), unit, 1)
+
+
+@inlined
+def linear_scratch(block_rows: int, block_steps: int) -> tuple[int, int]:
+    """The sums come first. Return where an expanded block of weights starts, and the end."""
+    return block_rows * PANEL, (block_rows + block_steps) * PANEL
 
 
 def linear(
@@ -29,7 +54,9 @@ def linear(
     bias: Pointer,
     out: Pointer,
     rows: int,
-    depth: int,
+    stride: int,
+    steps: int,
+    block_steps: int,
     width: int,
     panels: int,
     panel_size: int,
@@ -38,50 +65,58 @@ def linear(
     gated: int,
     accumulate: int,
 ) -> None:
-    """A task is one block of rows times one panel. A gated panel holds its gates, then their ups."""
+    """A task is one block of rows times one panel. `x` is float32, or what `round_inputs` wrote."""
     panel, first = task % panels, task // panels * block_rows
     count = min(block_rows, rows - first)
     tiles = (count + TILE_ROWS - 1) // TILE_ROWS
-    columns = PANEL // 2 if gated else PANEL
     matrix = weight + panel * panel_size
-    for tile in range(tiles):
-        start, end = first + count * tile // tiles, first + count * (tile + 1) // tiles
+    for block, step in enumerate(range(0, steps, block_steps)):
+        length, weights = min(block_steps, steps - step), step_of(matrix, step)
         # The next panel is fetched while this one is used, so that memory and arithmetic overlap.
-        ahead = matrix + (panel_size + panel_size * tile // tiles)
-        multiply(end - start, x + start * depth, depth, matrix, depth, sums, ahead, tiles)
-        for row in range(start, end):
-            for column in range(0, min(columns, width - panel * columns), LANES):
-                place, offset = sums + ((row - start) * PANEL + column), bias + (panel * PANEL + column)
-                value = load(place) + load(offset) if biased else load(place)
-                if gated:
-                    up = load(place + columns) + load(offset + columns) if biased else load(place + columns)
-                    value = value / (1.0 + exp2(minimum(value * -LOG2_E, 126.0))) * up
-                target, left = out + (row * width + panel * columns + column), width - panel * columns - column
-                store_part(target, value + load_part(target, left) if accumulate else value, left)
+        ahead, period = retype(weights + panel_size, np.int32), tiles
+        operand = as_operand(retype(weights, np.float32), weight)
+        if holds_codes(weight):
+            operand = as_operand(sums + linear_scratch(block_rows, block_steps)[0], weight)
+            expand(weights, length, operand, ahead)
+            ahead, period = ahead + length * PANEL // 4, 4 * tiles
+        for tile in range(tiles):
+            start, end = count * tile // tiles, count * (tile + 1) // tiles
+            inputs, share = x + (first + start) * stride, ahead + length * PANEL * tile // period
+            units, tile_sums = retype(inputs + (steps + block), np.float32), sums + start * PANEL
+            multiply_weights(end - start, inputs + step, stride, operand, length, tile_sums, units, step, share, period)
 
-
-def embed(
-    row: int, _: Pointer, weight: Pointer, token_ids: Pointer, out: Pointer, depth: int, panel_size: int, pairing: int
-) -> None:
-    """`pairing` is 1 where neighbouring depths lie together, else 0."""
-    token = token_ids[row]
-    column = weight + (token // PANEL * panel_size + (token % PANEL << pairing))
-    for index in range(depth):
-        out[row * depth + index] = read(column + ((index & ~pairing) * PANEL + (index & pairing)))
+    columns = PANEL // 2 if gated else PANEL
+    units, offsets = column_units(matrix, steps), bias + panel * columns
+    for row in range(count):
+        for column in range(0, min(columns, width - panel * columns), LANES):
+            place, left = sums + (row * PANEL + column), width - panel * columns - column
+            value = _output(weight, place, units + column, offsets + column, left if biased else 0)
+            if gated:
+                up = _output(
+                    weight,
+                    place + columns,
+                    units + (columns + column),
+                    offsets + (width + column),
+                    left if biased else 0,
+                )
+                value = value / (1.0 + exp2(minimum(value * -LOG2_E, 126.0))) * up
+            target = out + ((first + row) * width + panel * columns + column)
+            store_part(target, value + load_part(target, left) if accumulate else value, left)
 
 
 @inlined
-def sum_of_squares(x: Pointer, width: int) -> float:
-    squares = splat(0.0)
-    for index in range(0, width, LANES):
-        value = load_part(x + index, width - index)
-        squares = fma(value, value, squares)
-    return float(total(squares))
+def _output(weight: Pointer, sums: Pointer, units: Pointer, bias: Pointer, biases: int) -> Vector:
+    value = load(sums) * load(units) if holds_integers(weight) else load(sums)
+    return value + load_part(bias, biases) if biases else value
 
 
 @inlined
 def normalize(x: Pointer, weight: Pointer, out: Pointer, width: int, eps: float) -> None:
-    squares = sum_of_squares(x, width)
+    sums = splat(0.0)
+    for index in range(0, width, LANES):
+        value = load_part(x + index, width - index)
+        sums = fma(value, value, sums)
+    squares = float(total(sums))
     # If the squares overflow, the last term gives NaN where the scale would be a plausible 0.
     scale = splat(1.0 / math.sqrt(squares / width + eps) + 0.0 * squares)
     for index in range(0, width, LANES):

@@ -1,6 +1,7 @@
 """Kernels on rows of logits: their statistics, bans, and drawing from them. A task is one row."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from logitd.engine.backends.cpu.vectors import (
     largest,
     load,
     load_part,
+    log,
     maximum,
     retype,
     single,
@@ -29,14 +31,18 @@ from logitd.engine.backends.cpu.vectors import (
 _BISECTIONS = 6  # Each halves the range of logits that top_p must sort.
 
 
+class Scratch(NamedTuple):
+    """Where each part of a worker's memory starts, in float32s. A padded copy of the row comes first."""
+
+    weights: int  # Also the padded width.
+    work: int
+    end: int
+
+
 @inlined
-def _padded(width: int) -> int:
-    return (width + STRIDE - 1) // STRIDE * STRIDE
-
-
-def scratch_floats(width: int) -> int:
-    padded = _padded(width)
-    return 2 * padded + work_floats(padded)
+def scratch_layout(width: int) -> Scratch:
+    padded = (width + STRIDE - 1) // STRIDE * STRIDE
+    return Scratch(padded, 2 * padded, 2 * padded + work_floats(padded))
 
 
 def summarize(
@@ -54,12 +60,12 @@ def summarize(
     entropy: int,
 ) -> None:
     """`statistics` is [4, rows]: the peak, the log of the sum, the entropy and the target's logit."""
-    padded = _padded(width)
-    weights, work = row + padded, row + 2 * padded
+    at = scratch_layout(width)
+    padded, weights, work = at.weights, row + at.weights, row + at.work
     peak = _stage(logits + task * width, row, width, padded)
     _weigh(row, weights, padded, peak, 1.0)
     mass = _mass(row, weights, padded, -np.inf, retype(work, np.float64))
-    statistics[task], statistics[rows + task] = peak, math.log(mass)
+    statistics[task], statistics[rows + task] = peak, log(mass)
 
     moment = 0.0
     for start in range(0, padded if entropy else 0, STRIDE // 4):
@@ -67,7 +73,7 @@ def summarize(
         for index in range(start, start + STRIDE // 4, LANES):
             part = fma(load(weights + index), maximum(load(row + index) - peak, -100.0), part)
         moment += total(part)
-    statistics[2 * rows + task] = math.log(mass) - moment / mass
+    statistics[2 * rows + task] = log(mass) - moment / mass
 
     target = targets[task] if targets[task] >= 0 else _first(row, width, peak)
     logit = statistics[3 * rows + task] = row[target]
@@ -98,21 +104,21 @@ def sample(
     cutoffs: Pointer,
     width: int,
 ) -> None:
-    padded = _padded(width)
-    weights, work = row + padded, row + 2 * padded
+    at = scratch_layout(width)
+    padded, weights, work = at.weights, row + at.weights, row + at.work
     peak, temperature = _stage(logits + task * width, row, width, padded), np.float64(temperatures[task])
     token_ids[task], cutoffs[task] = _first(row, width, peak), np.nan if math.isnan(peak) else -np.inf
     if temperature == 0 or math.isnan(peak):
         return
     _weigh(row, weights, padded, peak, min(1.0 / temperature, 1e38))
-    cutoff = single(peak + temperature * math.log(min_ps[task]) if min_ps[task] > 0 else -np.inf)
+    cutoff = single(peak + temperature * log(float(min_ps[task])) if min_ps[task] > 0 else -np.inf)
     if 0 < top_ks[task] < width:
         cutoff = max(cutoff, row[id_of(best(row, width, padded, int(top_ks[task]), work)[top_ks[task] - 1])])
     masses = retype(work, np.float64)  # Per STRIDE ids.
     mass = _mass(row, weights, padded, cutoff, masses)
     if top_ps[task] < 1:
         # All the tokens below this floor together weigh less than what top_p leaves out.
-        floor = single(peak + temperature * math.log((1.0 - top_ps[task]) * mass / width / 2))
+        floor = single(peak + temperature * log((1.0 - top_ps[task]) * mass / width / 2))
         cutoff = _nucleus(row, weights, width, padded, max(cutoff, floor), peak, top_ps[task] * mass, work)
         mass = _mass(row, weights, padded, cutoff, masses)
     cutoffs[task] = cutoff

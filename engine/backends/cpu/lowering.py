@@ -1,4 +1,4 @@
-"""Teaches numba a vector of 16 floats, and pointers to the number formats that tensors use.
+"""Teaches numba a vector of 16 floats, and arithmetic on pointers.
 
 The width is 16 on every processor: LLVM splits a vector over narrower registers, so kernels are written once.
 No fast-math flag is ever set, so sums run in exactly the order written.
@@ -22,12 +22,9 @@ HAS_FMA = "fma" in FEATURES or not IS_X86
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-# numba has no 16-bit floats, so pointers to them are told apart by these integer types.
-BFLOAT16, FLOAT16 = types.uint16, types.int16
-
 I16, I32, I64, F32 = ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
 FLOATS, WORDS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
-FLAGS, HALVES = ir.VectorType(ir.IntType(1), LANES), ir.VectorType(ir.HalfType(), LANES)
+FLAGS = ir.VectorType(ir.IntType(1), LANES)
 
 
 class VectorType(types.Type):  # type: ignore[misc]
@@ -95,42 +92,20 @@ def as_floats(builder: Any, operand: tuple[Any, Any]) -> Any:
     return spread(builder, value if kind == types.float32 else builder.fptrunc(value, F32))
 
 
-def widen(builder: Any, stored: Any, element: Any) -> Any:
-    if element == BFLOAT16:
-        return builder.bitcast(builder.shl(builder.zext(stored, WORDS), WORDS([16] * LANES)), FLOATS)
-    if element == FLOAT16:
-        return builder.fpext(builder.bitcast(stored, HALVES), FLOATS)
-    return stored
-
-
-def _narrow(builder: Any, value: Any, element: Any) -> Any:
-    shorts = ir.VectorType(I16, LANES)
-    if element == BFLOAT16:  # Round to nearest, ties to even.
-        bits, sixteen = builder.bitcast(value, WORDS), WORDS([16] * LANES)
-        odd = builder.and_(builder.lshr(bits, sixteen), WORDS([1] * LANES))
-        return builder.trunc(
-            builder.lshr(builder.add(builder.add(bits, odd), WORDS([0x7FFF] * LANES)), sixteen), shorts
-        )
-    return builder.bitcast(builder.fptrunc(value, HALVES), shorts) if element == FLOAT16 else value
-
-
 def _whole(builder: Any, pointer: Any) -> Any:
     return builder.bitcast(pointer, ir.VectorType(pointer.type.pointee, LANES).as_pointer())
 
 
-def emit_load(builder: Any, pointer: Any, element: Any) -> Any:
-    return widen(builder, builder.load(_whole(builder, pointer), align=2), element)
+def emit_load(builder: Any, pointer: Any) -> Any:
+    return builder.load(_whole(builder, pointer), align=4)
 
 
-def emit_store(builder: Any, pointer: Any, element: Any, value: Any) -> None:
-    target = _whole(builder, pointer)
-    builder.store(
-        builder.bitcast(_narrow(builder, value, element), ir.VectorType(pointer.type.pointee, LANES)), target, align=2
-    )
+def emit_store(builder: Any, pointer: Any, value: Any) -> None:
+    builder.store(builder.bitcast(value, ir.VectorType(pointer.type.pointee, LANES)), _whole(builder, pointer), align=4)
 
 
 def emit_fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
-    return call(builder, "llvm.fmuladd.v16f32", FLOATS, a, b, c)
+    return call(builder, "llvm.fma.v16f32", FLOATS, a, b, c) if HAS_FMA else builder.fadd(builder.fmul(a, b), c)
 
 
 def emit_prefetch(builder: Any, pointer: Any) -> None:

@@ -4,6 +4,7 @@ A kernel is `kernel(task, scratch, *arguments)`, where tensors arrive as pointer
 own float32 memory. An operation is a kernel, its arguments and a number of independent tasks.
 """
 
+import inspect
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
@@ -15,15 +16,15 @@ from llvmlite import ir
 from numba import types
 
 from logitd.compiled import Compiler
-from logitd.engine.backends.cpu.lowering import BFLOAT16, FLOAT16, I64, primitive
+from logitd.engine.backends.cpu.lowering import I64, primitive
 
 _ELEMENTS = {
     torch.float32: types.float32,
     torch.float64: types.float64,
     torch.uint8: types.uint8,
+    torch.int8: types.int8,
+    torch.int16: types.int16,
     torch.int32: types.int32,
-    torch.bfloat16: BFLOAT16,
-    torch.float16: FLOAT16,
 }
 # An operation's fields are int64: the kernel's address, the task count, the floats' bits, then the other arguments.
 _FLOATS, _INTEGERS = 3, 18
@@ -36,25 +37,34 @@ class Operation(NamedTuple):
     scratch: int  # float32s per worker.
 
 
-def operation(kernel: Callable[..., None], tasks: int, scratch: int, *arguments: Any) -> Operation:
-    """Arguments are contiguous tensors, floats and integers. The kernel is specialised on their types."""
+def operation(kernel: Callable[..., None], tasks: int, scratch: int, /, **arguments: Any) -> Operation:
+    """Arguments go by the kernel's names. Tensors must be contiguous, and it is specialised on their types."""
+    parameters = _parameters(kernel)
+    if parameters.keys() != arguments.keys():
+        raise TypeError(f"{kernel.__name__} lacks or does not take {sorted(parameters.keys() ^ arguments.keys())}")
     kinds: list[object] = []
     reals, integers = [0.0] * _FLOATS, []
-    for argument in arguments:
-        if isinstance(argument, torch.Tensor):
-            assert argument.is_contiguous()
-            kinds.append(argument.dtype)
-            integers.append(argument.data_ptr())
-        elif isinstance(argument, float):
+    for name, kind in parameters.items():
+        argument = arguments[name]
+        if kind is float:
             reals[kinds.count(float)] = argument
-            kinds.append(float)
-        else:
-            kinds.append(int)
+        elif kind is int:
             integers.append(argument)
+        else:
+            assert argument.is_contiguous(), name
+            kind = argument.dtype
+            integers.append(argument.data_ptr())
+        kinds.append(kind)
     assert len(integers) <= _INTEGERS
     address = _compile(kernel, *kinds).address
-    bits = np.array(reals).view(np.int64).tolist()
+    bits = np.array(reals, np.float64).view(np.int64).tolist()
     return Operation([address, tasks, *bits, *integers, *[0] * (_INTEGERS - len(integers))], scratch)
+
+
+@cache
+def _parameters(kernel: Callable[..., None]) -> dict[str, object]:
+    """Each one's annotation, after the task and the scratch memory."""
+    return {name: entry.annotation for name, entry in list(inspect.signature(kernel).parameters.items())[2:]}
 
 
 @cache

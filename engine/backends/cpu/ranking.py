@@ -30,6 +30,7 @@ _DIGITS = 1 << _DIGIT_BITS
 _FEW = 80  # Below this an insertion sort beats clearing the radix sort's counts.
 
 
+@inlined
 def work_floats(padded: int) -> int:
     return 4 * padded + 3 * _DIGITS
 

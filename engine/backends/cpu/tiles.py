@@ -1,21 +1,19 @@
 """The two register-level routines: a tile of a matrix product, and a transpose."""
 
-from itertools import chain
-from typing import Any
+import itertools
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
-from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
+from logitd.engine.backends.cpu.dots import emit_dot
 from logitd.engine.backends.cpu.lowering import (
-    BFLOAT16,
     FEATURES,
     FLOATS,
-    I32,
     I64,
     LANES,
     WORDS,
-    call,
     emit_fma,
     emit_load,
     emit_prefetch,
@@ -24,104 +22,130 @@ from logitd.engine.backends.cpu.lowering import (
     spread,
 )
 
-PANEL = 64  # Columns of the right-hand matrix that lie together: it is [depth, PANEL].
+PANEL = 64  # Columns of the right-hand matrix that lie together: it is [steps, PANEL].
 TILE_ROWS = 6
-HAS_BFLOAT16_DOT = "avx512bf16" in FEATURES
-HAS_WHOLE_DOT = "avx512vnni" in FEATURES
 # Running sums that fit in registers: 24 of 32 with AVX-512, 12 of 16 with AVX2, and 24 of 32 on Arm.
 _VECTORS_IN_REGISTERS = 24 if "avx512f" in FEATURES else 6
 
 
-class _BFloat(ir.Type):  # type: ignore[misc]
-    def _to_string(self) -> str:
-        return "bfloat"
+class _Product(NamedTuple):
+    """c[rows, PANEL] = a @ b, as float32. `a` and `b` both hold floats, or both hold words, whose sums are exact.
 
+    Each output is one running sum in order of steps, so it cannot depend on the rows: 1 to TILE_ROWS.
+    """
 
-_PAIRS = ir.VectorType(_BFloat(), 2 * LANES)
+    a: Any
+    a_stride: Any
+    b: Any
+    steps: Any
+    c: Any
+    offsets: Any = None  # Row i of `b` starts at `b + offsets[i]`.
+    units: Any = None  # Sums of words are multiplied by these, one every `a_stride`,
+    adding: Any = None  # and unless this is 0, added to `c`.
+    ahead: Any = None  # Memory is prefetched from here meanwhile, one byte for every `period` bytes of `b`.
+    period: Any = None
 
 
 @primitive(types.void)
-def multiply(builder: Any, rows: Any, *operands: Any) -> None:
-    """multiply(rows, a, a_stride, b, depth, c[, offsets | ahead, period]): c[rows, PANEL] = a @ b, as float32.
+def multiply(builder: Any, rows: Any, a: Any, a_stride: Any, b: Any, steps: Any, c: Any) -> None:
+    _emit_product(builder, rows[0], _Product(a[0], a_stride[0], b[0], steps[0], c[0]))
 
-    Each output is one running sum in order of depth, so it cannot depend on `rows`, which is 1 to TILE_ROWS.
-    With `offsets`, row i of `b` starts at `b + offsets[i]`.
-    With `ahead`, memory is prefetched from there meanwhile, one byte for every `period` bytes of `b`.
-    When `a` is bfloat16 the processor's dot instruction is used, and `b` is [depth / 2, PANEL, 2].
-    When both are int32, each element is a pair of 16-bit whole numbers, and the sums are exact.
-    """
+
+@primitive(types.void)
+def multiply_gathered(builder: Any, rows: Any, a: Any, a_stride: Any, b: Any, steps: Any, c: Any, offsets: Any) -> None:
+    _emit_product(builder, rows[0], _Product(a[0], a_stride[0], b[0], steps[0], c[0], offsets[0]))
+
+
+@primitive(types.void)
+def multiply_weights(
+    builder: Any,
+    rows: Any,
+    a: Any,
+    a_stride: Any,
+    b: Any,
+    steps: Any,
+    c: Any,
+    units: Any,
+    adding: Any,
+    ahead: Any,
+    period: Any,
+) -> None:
+    product = _Product(a[0], a_stride[0], b[0], steps[0], c[0], None, units[0], adding[0], ahead[0], period[0])
+    _emit_product(builder, rows[0], product)
+
+
+def _emit_product(builder: Any, rows: Any, product: _Product) -> None:
     done = builder.append_basic_block("done")
-    switch = builder.switch(rows[0], done)
+    switch = builder.switch(rows, done)
     for count in range(1, TILE_ROWS + 1):
         switch.add_case(I64(count), case := builder.append_basic_block(f"rows{count}"))
         builder.position_at_end(case)
         vectors = next(width for width in (4, 2, 1) if count * width <= _VECTORS_IN_REGISTERS)
         with cgutils.for_range(builder, I64(PANEL // LANES // vectors)) as part:
-            _emit_tile(builder, count, vectors, part.index, *operands)
+            _emit_tile(builder, count, vectors, part.index, product)
         builder.branch(done)
     builder.position_at_end(done)
 
 
-def _emit_tile(builder: Any, rows: int, vectors: int, part: Any, *operands: Any) -> None:
-    (a, a_stride, b, depth, c, *extras), kinds = zip(*operands, strict=True)
-    offsets, ahead = (extras[0], None) if len(extras) == 1 else (None, extras)
-    paired, whole = kinds[0].dtype == BFLOAT16, kinds[0].dtype == types.int32
-    add = _emit_bfloat_dot if paired else _emit_whole_dot if whole else emit_fma
-    steps = builder.lshr(depth, I64(1)) if paired else depth
+def _emit_tile(builder: Any, rows: int, vectors: int, part: Any, product: _Product) -> None:
+    """One `part` of the columns, `vectors` wide."""
+    words = product.a.type.pointee != FLOATS.element
 
     def at(pointer: Any, index: Any, scale: int, offset: int = 0) -> Any:
         return builder.gep(pointer, [builder.add(builder.mul(index, I64(scale)), I64(offset))])
 
-    b = at(builder.bitcast(b, I32.as_pointer()) if paired else b, part, vectors * LANES)
-    a_rows = [at(a, a_stride, row) for row in range(rows)]
-    outputs = [[at(c, part, vectors * LANES, row * PANEL + v * LANES) for v in range(vectors)] for row in range(rows)]
-    sums = [[cgutils.alloca_once_value(builder, (WORDS if whole else FLOATS)(None)) for _ in row] for row in outputs]
-
-    def step(index: Any, lone: bool = False) -> None:
-        b_row = at(b, index, PANEL) if offsets is None else at(b, builder.load(at(offsets, index, 1)), 1)
-        element = None if paired else kinds[2].dtype
-        columns = [emit_load(builder, builder.gep(b_row, [I64(v * LANES)]), element) for v in range(vectors)]
+    b = at(product.b, part, vectors * LANES)
+    a_rows = [at(product.a, product.a_stride, row) for row in range(rows)]
+    sums = [
+        [cgutils.alloca_once_value(builder, (WORDS if words else FLOATS)(None)) for _ in range(vectors)] for _ in a_rows
+    ]
+    prefetch = _emit_prefetcher(builder, vectors, part, product) if product.ahead else lambda: None
+    with cgutils.for_range(builder, product.steps) as loop:
+        prefetch()
+        step = loop.index
+        b_row = at(b, step, PANEL) if product.offsets is None else at(b, builder.load(at(product.offsets, step, 1)), 1)
+        columns = [emit_load(builder, builder.gep(b_row, [I64(v * LANES)])) for v in range(vectors)]
         for a_row, row in zip(a_rows, sums, strict=True):
-            place = at(a_row, index, 2 if paired else 1)
-            if lone:
-                factor = builder.zext(builder.load(place), I32)
-            else:
-                factor = builder.load(builder.bitcast(place, I32.as_pointer()) if paired else place, align=2)
-            factors = spread(builder, factor)
+            factors = spread(builder, builder.load(at(a_row, step, 1)))
             for running, column in zip(row, columns, strict=True):
-                builder.store(add(builder, factors, column, builder.load(running)), running)
+                builder.store(
+                    (emit_dot if words else emit_fma)(builder, factors, column, builder.load(running)), running
+                )
 
-    if ahead:
-        step_bytes = vectors * LANES * (4 if paired else kinds[2].dtype.bitwidth // 8)
-        start, period = builder.bitcast(ahead[0], cgutils.voidptr_t), ahead[1]
-        cursor = cgutils.alloca_once_value(
-            builder, at(start, builder.udiv(builder.mul(part, steps), period), step_bytes)
-        )
-        countdown = cgutils.alloca_once_value(builder, I64(0))
-    with cgutils.for_range(builder, steps) as loop:
-        if ahead:
-            with builder.if_then(cgutils.is_null(builder, builder.load(countdown))):
-                for offset in range(0, step_bytes, 64):
-                    emit_prefetch(builder, builder.gep(builder.load(cursor), [I64(offset)]))
-                builder.store(builder.gep(builder.load(cursor), [I64(step_bytes)]), cursor)
-                builder.store(period, countdown)
-            builder.store(builder.sub(builder.load(countdown), I64(1)), countdown)
-        step(loop.index)
-    if paired:
-        with builder.if_then(builder.trunc(depth, ir.IntType(1))):
-            step(steps, lone=True)
-    for output, running in zip(chain(*outputs), chain(*sums), strict=True):
-        result = builder.load(running)
-        emit_store(builder, output, types.float32, builder.sitofp(result, FLOATS) if whole else result)
+    def finish(combine: Callable[[Any, int, Any], Any]) -> None:
+        for row, v in itertools.product(range(rows), range(vectors)):
+            target, result = at(product.c, part, vectors * LANES, row * PANEL + v * LANES), builder.load(sums[row][v])
+            emit_store(builder, target, combine(builder.sitofp(result, FLOATS) if words else result, row, target))
+
+    if not (words and product.units):
+        finish(lambda result, *_: result)
+        return
+    units = [spread(builder, builder.load(at(product.units, product.a_stride, row))) for row in range(rows)]
+    with builder.if_else(cgutils.is_null(builder, product.adding)) as (first, later):
+        with first:
+            finish(lambda result, row, _: builder.fmul(result, units[row]))
+        with later:
+            finish(lambda result, row, target: emit_fma(builder, result, units[row], emit_load(builder, target)))
 
 
-def _emit_whole_dot(builder: Any, a: Any, b: Any, running: Any) -> Any:
-    return call(builder, "llvm.x86.avx512.vpdpwssd.512", WORDS, running, a, b)
+def _emit_prefetcher(builder: Any, vectors: int, part: Any, product: _Product) -> Callable[[], None]:
+    """Return what emits one step's share of the prefetching."""
+    step_bytes = 4 * vectors * LANES
+    skipped = builder.mul(builder.udiv(builder.mul(part, product.steps), product.period), I64(step_bytes))
+    cursor = cgutils.alloca_once_value(
+        builder, builder.gep(builder.bitcast(product.ahead, cgutils.voidptr_t), [skipped])
+    )
+    countdown = cgutils.alloca_once_value(builder, I64(0))
 
+    def emit() -> None:
+        with builder.if_then(cgutils.is_null(builder, builder.load(countdown))):
+            for offset in range(0, step_bytes, 64):
+                emit_prefetch(builder, builder.gep(builder.load(cursor), [I64(offset)]))
+            builder.store(builder.gep(builder.load(cursor), [I64(step_bytes)]), cursor)
+            builder.store(product.period, countdown)
+        builder.store(builder.sub(builder.load(countdown), I64(1)), countdown)
 
-def _emit_bfloat_dot(builder: Any, a: Any, b: Any, running: Any) -> Any:
-    a, b = builder.bitcast(a, _PAIRS), builder.bitcast(b, _PAIRS)
-    return call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, running, a, b)
+    return emit
 
 
 def _zip_quarters(first: int) -> list[int]:
@@ -141,12 +165,12 @@ _TRANSPOSE_ROUNDS = [
 
 @primitive(types.void)
 def transpose(builder: Any, source: Any, offsets: Any, target: Any) -> None:
-    """target[i * PANEL + j] = source[offsets[j] + i], for i and j below LANES. 16-bit floats are widened."""
+    """target[i * PANEL + j] = source[offsets[j] + i], for i and j below LANES."""
     starts = [builder.load(builder.gep(offsets[0], [I64(j)])) for j in range(LANES)]
-    rows = [emit_load(builder, builder.gep(source[0], [start]), source[1].dtype) for start in starts]
+    rows = [emit_load(builder, builder.gep(source[0], [start])) for start in starts]
     for distance, low, high in _TRANSPOSE_ROUNDS:
         for i in (i for i in range(LANES) if not i & distance):
             pair = rows[i], rows[i + distance]
             rows[i], rows[i + distance] = (builder.shuffle_vector(*pair, WORDS(lanes)) for lanes in (low, high))
     for i, row in enumerate(rows):
-        emit_store(builder, builder.gep(target[0], [I64(i * PANEL)]), types.float32, row)
+        emit_store(builder, builder.gep(target[0], [I64(i * PANEL)]), row)

@@ -1,6 +1,5 @@
 """What kernels do with vectors, besides arithmetic and comparisons."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -25,11 +24,10 @@ from logitd.engine.backends.cpu.lowering import (
     floats,
     inlined,
     primitive,
-    spread,
-    widen,
+    shared,
 )
 
-LOG2_E = math.log2(math.e)
+LOG2_E, _LOG_2 = 1.4426950408889634, 0.6931471805599453
 ROUNDER = 1.5 * 2**23  # Adding it leaves the nearest whole number in a float's low bits.
 
 # Annotations for kernel code, which only numba can check.
@@ -40,24 +38,18 @@ single: Any = types.float32  # Rounds a number to float32.
 
 @primitive(floats)
 def load(builder: Any, pointer: Any) -> Any:
-    return emit_load(builder, pointer[0], pointer[1].dtype)
+    return builder.bitcast(emit_load(builder, pointer[0]), FLOATS)
 
 
 @primitive(types.void)
 def store(builder: Any, pointer: Any, value: Any) -> None:
-    emit_store(builder, pointer[0], pointer[1].dtype, as_floats(builder, value))
+    emit_store(builder, pointer[0], as_floats(builder, value))
 
 
 @primitive(lambda pointer: pointer)
 def _spare(builder: Any, like: Any) -> Any:
     """Stack space for one vector of the pointer's elements."""
     return cgutils.alloca_once(builder, like[0].type.pointee, size=LANES)
-
-
-@primitive(types.float32)
-def read(builder: Any, pointer: Any) -> Any:
-    """One element, as float32."""
-    return builder.extract_element(widen(builder, spread(builder, builder.load(pointer[0])), pointer[1].dtype), I32(0))
 
 
 def _pointer_to(element: Any) -> Any:
@@ -147,6 +139,20 @@ def exp2(x: Vector) -> Vector:
     rest = x - (shifted - (ROUNDER + 127))
     series = fma(fma(fma(rest, 0.0013264733, 0.009671515), rest, 0.055507336), rest, 0.24022242)
     return fma(fma(series, rest, 0.693147), rest, 1.0) * _power_of_two(shifted)
+
+
+@shared
+def log(x: float) -> float:
+    """Within 1e-13 for a positive float64, and NaN for NaN. Libraries' logarithms differ between processors."""
+    exponent = 0
+    while x > 1.5 and exponent < 1100:
+        x, exponent = 0.5 * x, exponent + 1
+    while x < 0.75 and exponent > -1100:
+        x, exponent = 2.0 * x, exponent - 1
+    ratio, series = (x - 1.0) / (x + 1.0), 0.0
+    for odd in range(17, 0, -2):
+        series = series * (ratio * ratio) + 2.0 / odd
+    return series * ratio + exponent * _LOG_2
 
 
 @inlined

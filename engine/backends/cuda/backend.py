@@ -26,6 +26,7 @@ class CudaBackend(Backend):
     """On the device "cpu" it runs the same kernels under TRITON_INTERPRET=1, for tests."""
 
     overlap = True
+    free_rows = 64  # No matmul tile has fewer.
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(device, dtype)
@@ -49,13 +50,13 @@ class CudaBackend(Backend):
         return *super().arithmetic, card, triton.__version__, torch.__version__
 
     def embed(self, table: Linear, token_ids: Tensor, out: Tensor) -> None:
-        out.copy_(table.weight.index_select(0, token_ids))
+        out.copy_(table.rows(token_ids))
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor) -> None:
         norm.rms_norm(x, weight, eps, out)
 
     def linear(self, x: Tensor, layer: Linear, out: Tensor, *, accumulate: bool = False) -> None:
-        kind = (layer.weight.shape, layer.gated, layer.bias is None, accumulate)
+        kind = (layer.weight.shape, layer.in_features, layer.gated, layer.bias is None, accumulate)
         if kind not in self._compiled_matmuls:
             # All tiles at once, so that no later row count has to wait for the compiler.
             self._compiled_matmuls.add(kind)

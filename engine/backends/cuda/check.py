@@ -34,6 +34,7 @@ def check_kernels(backend: Backend, card: Card, layer: Attention) -> None:
 
 def _faults(backend: Backend, card: Card, layer: Attention) -> Iterator[str]:
     reference = ReferenceBackend(torch.device("cpu"), backend.dtype)
+    reference.quantization = backend.quantization
     actual, expected = _Probe(backend).results(layer), _Probe(reference).results(layer)
     for name, result in actual.items():
         slack = 1e-4 + (4 * torch.finfo(result.dtype).eps if result.is_floating_point() else 0)

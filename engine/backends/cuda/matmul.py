@@ -15,7 +15,10 @@ from torch import Tensor
 
 from logitd.engine.backends.base import Linear
 from logitd.engine.backends.cuda.card import Card
+from logitd.engine.backends.quantization import GROUP
 from logitd.engine.sizes import ceildiv
+
+_GROUP = tl.constexpr(GROUP)
 
 
 class Tile(NamedTuple):
@@ -41,11 +44,13 @@ _FLOAT_TILES = (Tile(64, 64, 32, warps=8, stages=3),)
 def _matmul(
     x: tl.tensor,
     weight: tl.tensor,
+    scales: tl.tensor | None,
     bias: tl.tensor | None,
     out: tl.tensor,
     rows: tl.int32,
     out_features: tl.int32,
     in_features: tl.int32,
+    weight_stride: tl.int32,
     x_stride: tl.int32,
     out_stride: tl.int32,
     GATED: tl.constexpr,
@@ -71,7 +76,7 @@ def _matmul(
     weight_row = tl.minimum(first_feature + column // PARTS, out_features - 1) + column % PARTS * out_features
     depth = tl.arange(0, DEPTH)
     x_block = x + row[:, None].to(tl.int64) * x_stride + depth[None, :]
-    weight_block = weight + weight_row[None, :].to(tl.int64) * in_features + depth[:, None]
+    weight_block = weight + weight_row[None, :].to(tl.int64) * weight_stride + depth[:, None]
     real_row = row[:, None] < rows
 
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
@@ -79,11 +84,18 @@ def _matmul(
         if RAGGED:
             inside = depth < in_features - start
             inputs = tl.load(x_block, mask=real_row & inside[None, :], other=0.0)
-            weights = tl.load(weight_block, mask=inside[:, None], other=0.0)
+            weights = tl.load(weight_block, mask=inside[:, None], other=0)
         else:
             inputs = tl.load(x_block, mask=real_row, other=0.0)
             weights = tl.load(weight_block)
-        total = tl.dot(inputs, weights, total, input_precision="ieee")
+        if scales is not None:
+            groups, group = weight_stride // _GROUP, start // _GROUP + tl.arange(0, DEPTH // _GROUP)[:, None]
+            scale = tl.load(scales + weight_row[None, :].to(tl.int64) * groups + tl.minimum(group, groups - 1))
+            grouped = tl.reshape(weights.to(tl.float32), (DEPTH // _GROUP, _GROUP, COLUMNS)) * scale[:, None, :]
+            values = tl.reshape(grouped, (DEPTH, COLUMNS)).to(inputs.dtype)
+        else:
+            values = weights
+        total = tl.dot(inputs, values, total, input_precision="ieee")
         x_block += DEPTH
         weight_block += DEPTH
 
@@ -127,11 +139,13 @@ def matmul(x: Tensor, layer: Linear, out: Tensor, accumulate: bool, tile: Tile, 
     _matmul[(_programs(rows, layer.weight.shape[0], tile),)](
         x,
         layer.weight,
+        layer.scales,
         layer.bias,
         out,
         rows,
         layer.out_features,
         layer.in_features,
+        layer.weight.stride(0),
         x.stride(0),
         out.stride(0),
         GATED=layer.gated,

@@ -3,23 +3,29 @@
 import pytest
 import torch
 
+from logitd.engine.startup import tuned_backend
 from tests.support.cuda import DEVICE, DTYPES, cuda_backend
-
-CPU_KINDS = [f"{kind}-{name}" for kind in ["cpu", "portable"] for name in ["float32", "float16", "bfloat16"]]
 
 
 def build(label):
-    kind, name = label.split("-")
-    dtype = getattr(torch, name)
-    if kind == "cuda":
-        return cuda_backend(torch.device(DEVICE), dtype)
-    from logitd.engine.backends.cpu.backend import CpuBackend
-
-    return CpuBackend(torch.device("cpu"), dtype, portable=kind == "portable")
+    kind, name, *quantization = label.split("-")
+    device, dtype = torch.device(DEVICE if kind == "cuda" else "cpu"), getattr(torch, name)
+    backend = (cuda_backend if kind == "cuda" else tuned_backend)(device, dtype)
+    backend.quantization = quantization[0] if quantization else None
+    return backend
 
 
-@pytest.fixture(scope="session", params=CPU_KINDS + [f"cuda-{name}" for name in DTYPES])
+LABELS = ["cpu-float32", "cpu-bfloat16", *(f"cuda-{name}" for name in DTYPES)]
+
+
+@pytest.fixture(scope="session", params=LABELS)
 def backend(request):
+    return build(request.param)
+
+
+@pytest.fixture(scope="session", params=[*LABELS, "cpu-bfloat16-int8", f"cuda-{DTYPES[-1]}-int8"])
+def matrix_backend(request):
+    """With every form of weights."""
     return build(request.param)
 
 

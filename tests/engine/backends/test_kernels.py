@@ -22,10 +22,23 @@ def seeded():
     torch.manual_seed(0)
 
 
+STEP = 1 / 32000  # Of 16-bit whole numbers, at most, as a share of their vector's length.
+
+
+def in_integers(backend):
+    return not hasattr(backend, "card") and backend.dtype != torch.float32
+
+
 def reference_for(backend):
-    reference = ReferenceBackend(torch.device("cpu"), backend.dtype)
-    reference.cache_dtype = backend.cache_dtype
+    """Whole numbers are compared with unrounded values."""
+    reference = ReferenceBackend(torch.device("cpu"), torch.float32 if in_integers(backend) else backend.dtype)
+    reference.quantization = backend.quantization
     return reference
+
+
+def product_slack(backend):
+    """For unit variance. Whole numbers round weights and inputs, each by up to half a step of a length of 20."""
+    return 2 * 20 * STEP if in_integers(backend) else 2e-5
 
 
 def poisoned(backend, *shape, dtype=torch.float32):
@@ -48,13 +61,15 @@ def assert_same(actual, expected):
 # Embedding, norm and matmul
 
 
-def test_embed(backend):
+def test_embed(matrix_backend):
+    backend = matrix_backend
     weight, ids = torch.randn(1003, 72), [0, 1002, 17, 17, 500]
     table = backend.new_linear(*weight.shape)
     backend.load_linear(table, weight)
     out = poisoned(backend, len(ids), 72)
     backend.embed(table, integers(backend, ids), out)
-    assert_same(out.cpu(), weight[ids].to(backend.dtype).float())
+    expected = reference_for(backend).as_served(weight[ids])
+    assert_close(out.cpu(), expected, rtol=0, atol=STEP * weight.norm(dim=1).max() if in_integers(backend) else 0)
 
 
 def run_norm(backend, x, weight, dtype):
@@ -93,27 +108,52 @@ def run_linear(backend, x, layer, residual=None):
 
 @pytest.mark.parametrize("form", ["plain", "bias", "accumulate", "bias accumulate", "gated", "gated bias"])
 @pytest.mark.parametrize(("rows", "out_features", "in_features"), [(1, 64, 64), (7, 37, 51), (70, 200, 264)])
-def test_linear(backend, form, rows, out_features, in_features):
+def test_linear(matrix_backend, form, rows, out_features, in_features):
+    backend = matrix_backend
     reference = reference_for(backend)
     layer, plain = random_linear([backend, reference], out_features, in_features, "bias" in form, "gated" in form)
     x = torch.randn(rows, in_features).to(backend.activation_dtype)
     residual = torch.randn(rows, out_features) if "accumulate" in form else None
     reference.activation_dtype = torch.float32
-    assert_rounded(run_linear(backend, x, layer, residual), run_linear(reference, x, plain, residual))
+    expected = run_linear(reference, x, plain, residual)
+    assert_rounded(run_linear(backend, x, layer, residual), expected, product_slack(backend))
 
 
 @pytest.mark.parametrize(("out_features", "in_features"), [(50257, 8), (24, 4100)])
-def test_linear_wide_and_deep(backend, out_features, in_features):
+def test_linear_wide_and_deep(matrix_backend, out_features, in_features):
+    backend = matrix_backend
     out_features = min(out_features, 2257) if interpreted(backend) else out_features
     reference = reference_for(backend)
     layer, plain = random_linear([backend, reference], out_features, in_features)
     x = torch.randn(3, in_features).to(backend.activation_dtype)
-    assert_rounded(run_linear(backend, x, layer), run_linear(reference, x, plain))
+    assert_rounded(run_linear(backend, x, layer), run_linear(reference, x, plain), product_slack(backend))
+
+
+@pytest.mark.parametrize("depth", [2, 384, 385, 4096])
+def test_no_sum_overflows_whatever_the_vectors(matrix_backend, depth):
+    """Equal vectors give the largest products: flat, alternating, one spike, and two."""
+    backend, vectors = matrix_backend, torch.zeros(5, depth)
+    vectors[0], vectors[1], vectors[2, 1], vectors[3, :2], vectors[4] = 1, -1, -1, 1, (-1) ** torch.arange(depth)
+    layer = backend.new_linear(5, depth)
+    backend.load_linear(layer, vectors)
+    actual = run_linear(backend, vectors.to(backend.activation_dtype), layer)
+    assert_close(actual, vectors @ vectors.T, rtol=1e-3, atol=1e-3)
+
+
+def test_a_matrix_may_be_loaded_in_parts(matrix_backend):
+    backend, weight, bias = matrix_backend, torch.randn(2 * 75, 40), torch.randn(2 * 75)
+    whole, in_parts = (backend.new_linear(75, 40, bias=True, gated=True) for _ in range(2))
+    backend.load_linear(whole, weight, bias)
+    for first, end in ((100, 150), (0, 7), (7, 100)):
+        backend.load_linear(in_parts, weight[first:end], bias[first:end], first=first)
+    x = torch.randn(3, 40).to(backend.activation_dtype)
+    assert_same(run_linear(backend, x, in_parts), run_linear(backend, x, whole))
 
 
 @pytest.mark.parametrize("form", ["bias accumulate", "gated"])
 @pytest.mark.parametrize(("out_features", "in_features"), [(136, 200), (64, 1024)])
-def test_linear_same_bits(backend, form, out_features, in_features):
+def test_linear_same_bits(matrix_backend, form, out_features, in_features):
+    backend = matrix_backend
     (layer,) = random_linear([backend], out_features, in_features, "bias" in form, "gated" in form)
     x = torch.randn(600, in_features).to(backend.activation_dtype)
     residual = torch.randn(600, out_features) if "accumulate" in form else None
@@ -123,7 +163,8 @@ def test_linear_same_bits(backend, form, out_features, in_features):
         assert_same(run_linear(backend, x[rows], layer, None if residual is None else residual[rows]), whole[rows])
 
 
-def test_linear_keeps_a_nan_row_to_itself(backend):
+def test_linear_keeps_a_nan_row_to_itself(matrix_backend):
+    backend = matrix_backend
     (layer,) = random_linear([backend], 40, 50)
     x = torch.randn(5, 50).to(backend.activation_dtype)
     clean = run_linear(backend, x, layer)

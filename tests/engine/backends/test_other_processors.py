@@ -14,7 +14,7 @@ from tests.support.processors import AVX2, SSE2, can_run, pinned_to
 def test_kernels_match_the_reference(processor):
     if not can_run(processor):
         pytest.skip(f"this processor is not a {processor[0]} or later")
-    chosen = "cpu-bfloat16 or (cpu-float16 and test_linear) or test_summarize or test_sample"
+    chosen = "cpu-bfloat16 or (cpu-float32 and test_linear) or test_summarize or test_sample"
     tests = [str(Path(__file__).with_name("test_kernels.py")), "-q", "-k", f"({chosen}) and not cuda"]
     run = subprocess.run(
         [sys.executable, "-m", "pytest", *tests], env=os.environ | pinned_to(processor), capture_output=True, text=True

@@ -5,6 +5,7 @@ import random
 import numpy as np
 import pytest
 
+from logitd.engine.scheduling.speculation import DraftModel, Speculation
 from logitd.engine.scores import ScoreSpec
 from tests.support.simulation import Simulation, V, logprob, next_token, states_of
 
@@ -26,6 +27,13 @@ class SlowGrammar:
 
     def advance(self, token_id):
         pass
+
+    def fork(self):
+        return self._rng.choice([None, self])
+
+
+def blind_guess(last_tokens, places, controls):
+    return np.array([step.positions % V for step in places])
 
 
 def random_request(rng, stems):
@@ -73,6 +81,7 @@ def test_any_history_keeps_the_books_and_gives_the_right_results(seed):
         entries=rng.choice([10, 10_000]),
         overlap=rng.random() < 0.5,
         caching=rng.random() < 0.8,
+        speculation=rng.choice([None, Speculation(8), Speculation(64), Speculation(64, DraftModel(blind_guess, 0.01))]),
         checked=True,
     )
     stems = [[rng.randrange(V) for _ in range(rng.choice([1, 6, 40]))] for _ in range(3)]

@@ -55,9 +55,9 @@ def compile_for(architecture):
         )
     )
     late = set()
-    for config in (LLAMA_8B, QWEN_06B):
+    for config, quantization in ((LLAMA_8B, None), (QWEN_06B, None), (QWEN_06B, "int8")):
         backend = CudaBackend(torch.device("meta"), torch.bfloat16)
-        backend.card = CARDS[architecture]
+        backend.card, backend.quantization = CARDS[architecture], quantization
         config = AutoConfig.for_model(**config | {"num_hidden_layers": 1})
         model = Decoder(config, backend, max_model_len=4096, max_rows=8192)
         step(backend, model, rows=8192, tiles=512, slots=1, k=0)
