@@ -27,20 +27,23 @@ def read_tekken(path: Path) -> tokenizers.Tokenizer:
     letters = {byte: letter for letter, byte in BYTE_OF_LETTER.items()}
     entries = file["vocab"][: config["default_vocab_size"] - len(specials)]
     pieces = [b64decode(entry["token_bytes"]).decode("latin-1").translate(letters) for entry in entries]
-    known = set(pieces)
-    # Two neighbours merge whenever they spell a piece, and the piece's rank says how soon.
-    merges = [
-        (piece[:cut], piece[cut:])
-        for piece in pieces
-        for cut in range(1, len(piece))
-        if piece[:cut] in known and piece[cut:] in known
-    ]
     vocabulary = {piece: token_id for token_id, piece in enumerate(specials + pieces)}
 
-    backend = tokenizers.Tokenizer(models.BPE(vocabulary, merges, ignore_merges=True))
+    backend = tokenizers.Tokenizer(models.BPE(vocabulary, merges_of(pieces), ignore_merges=True))
     words = pre_tokenizers.Split(tokenizers.Regex(config["pattern"]), "isolated")
     as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     backend.pre_tokenizer = pre_tokenizers.Sequence([words, as_bytes])
     backend.decoder = decoders.ByteLevel()
     backend.add_special_tokens(specials)
     return backend
+
+
+def merges_of(pieces: list[str]) -> list[tuple[str, str]]:
+    """Two neighbours merge whenever they spell a piece, and the piece's place in the list says how soon."""
+    known = set(pieces)
+    return [
+        (piece[:cut], piece[cut:])
+        for piece in pieces
+        for cut in range(1, len(piece))
+        if piece[:cut] in known and piece[cut:] in known
+    ]

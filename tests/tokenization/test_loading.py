@@ -55,23 +55,50 @@ def test_switches_in_the_config_apply(kind, switches, expected):
     assert "".join(spelt(load(model_with(kind, **switches)), "the")) == "".join(expected)
 
 
-def test_a_sentencepiece_model_alone(tmp_path):
-    with (tmp_path / "tokenizer.model").open("wb") as file:
+def train_sentencepiece(folder, **options):
+    as_llama = {"model_type": "bpe", "normalization_rule_name": "identity", "remove_extra_whitespaces": False}
+    with (folder / "tokenizer.model").open("wb") as file:
         sentencepiece.SentencePieceTrainer.train(
             sentence_iterator=iter(CORPUS),
             model_writer=file,
-            model_type="bpe",
             vocab_size=700,
+            hard_vocab_limit=False,
             byte_fallback=True,
-            normalization_rule_name="identity",
-            remove_extra_whitespaces=False,
             minloglevel=2,
+            **as_llama | options,
         )
-    reference, tokenizer = sentencepiece.SentencePieceProcessor(str(tmp_path / "tokenizer.model")), load(tmp_path)
-    for text in TEXTS:
-        assert tokenizer.encode(text) == reference.encode(text, add_bos=True)
-        assert tokenizer.decode(reference.encode(text)) == text
+    return sentencepiece.SentencePieceProcessor(str(folder / "tokenizer.model"))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"model_type": "unigram"},
+        {"add_dummy_prefix": False},
+        {"user_defined_symbols": ["\n\n", "oil"]},
+        {"normalization_rule_name": "nmt_nfkc", "remove_extra_whitespaces": True},
+    ],
+    ids=str,
+)
+def test_a_sentencepiece_model_alone(tmp_path, options):
+    reference, tokenizer = train_sentencepiece(tmp_path, **options), load(tmp_path)
+    for text in [*TEXTS, " one", "  two "]:
+        ids = reference.encode(text)
+        assert tokenizer.encode(text) == [reference.bos_id(), *ids]
+        assert tokenizer.decode(ids) == (reference.decode(ids) if "normalization_rule_name" in options else text)
     assert tokenizer.eos_token_id == reference.eos_id()
+
+
+def test_the_config_renames_and_adds_to_a_sentencepiece_model(tmp_path):
+    reference = train_sentencepiece(tmp_path, control_symbols=["<unused>", "[INST]"])
+    names = {3: "<start>", len(reference): "<end>"}
+    added = {i: {"content": name, "special": True, "normalized": True} for i, name in names.items()}
+    config = {"added_tokens_decoder": added, "eos_token": "<end>", "tokenizer_class": "LlamaTokenizer"}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    tokenizer = load(tmp_path)
+    assert tokenizer.encode("<start>[INST]the<end>") == [1, 3, 4, *reference.encode("the"), len(reference)]
+    assert tokenizer.eos_token_id == len(reference)
 
 
 @pytest.mark.parametrize("named", [False, True])
