@@ -73,17 +73,21 @@ def linear(
     for block, step in enumerate(range(0, steps, block_steps)):
         length, weights = min(block_steps, steps - step), step_of(matrix, step)
         # The next panel is fetched while this one is used, so that memory and arithmetic overlap.
-        ahead, period = retype(weights + panel_size, np.int32), tiles
-        operand = as_operand(retype(weights, np.float32), weight)
-        if holds_codes(weight):
-            operand = as_operand(sums + linear_scratch(block_rows, block_steps)[0], weight)
-            expand(weights, length, operand, ahead)
-            ahead, period = ahead + length * PANEL // 4, 4 * tiles
+        ahead, size = retype(weights + panel_size, np.int32), length * PANEL // (2 if holds_codes(weight) else 1)
+        # Several tiles share one expansion of the codes.
+        expanded = as_operand(sums + linear_scratch(block_rows, block_steps)[0], weight)
+        if holds_codes(weight) and tiles > 2:
+            expand(weights, length, expanded)
         for tile in range(tiles):
             start, end = count * tile // tiles, count * (tile + 1) // tiles
-            inputs, share = x + (first + start) * stride, ahead + length * PANEL * tile // period
-            units, tile_sums = retype(inputs + (steps + block), np.float32), sums + start * PANEL
-            multiply_weights(end - start, inputs + step, stride, operand, length, tile_sums, units, step, share, period)
+            inputs, share = x + (first + start) * stride, ahead + size * tile // tiles
+            units, part = retype(inputs + (steps + block), np.float32), sums + start * PANEL
+            if holds_codes(weight) and tiles > 2:
+                multiply_weights(
+                    end - start, inputs + step, stride, expanded, length, part, units, step, share, 2 * tiles
+                )
+            else:
+                multiply_weights(end - start, inputs + step, stride, weights, length, part, units, step, share, tiles)
 
     columns = PANEL // 2 if gated else PANEL
     units, offsets = column_units(matrix, steps), bias + panel * columns

@@ -3,28 +3,26 @@
 A panel holds PANEL output columns, or in a gated layer half as many gates and then their ups. In float32 it is
 [depth, PANEL]. In whole numbers it is [depth / 2, PANEL] words, and then a unit for each column.
 
-An int8 panel holds two codes in place of each word. Before each group's codes stand its PANEL multipliers, with
-which `expand` turns them into the 16-bit numbers that the product reads.
+In an int8 panel, a word holds the four codes of two steps. Before each group's codes stand its PANEL multipliers,
+which turn them into the 16-bit numbers that the product reads.
 """
 
 from typing import Any, NamedTuple
 
 import numpy as np
-from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from logitd.engine.backends.cpu.dots import SHORTS, emit_scaled
+from logitd.engine.backends.cpu.dots import emit_expanded, emit_multipliers
 from logitd.engine.backends.cpu.integers import RANGE, RUN, dot_size, holds_integers, store_integers
-from logitd.engine.backends.cpu.lowering import I16, I32, LANES, WORDS, emit_store, inlined, primitive
-from logitd.engine.backends.cpu.tiles import PANEL
-from logitd.engine.backends.cpu.vectors import Pointer, largest, maximum, prefetch, retype, splat
+from logitd.engine.backends.cpu.lowering import I32, LANES, emit_store, inlined, primitive
+from logitd.engine.backends.cpu.tiles import GROUP_STEPS, PANEL
+from logitd.engine.backends.cpu.vectors import Pointer, largest, maximum, retype, splat
 from logitd.engine.backends.quantization import GROUP
 from logitd.engine.sizes import ceildiv, round_up
 
 # Of the depth. Each block of an input row has its own unit, so that one large value costs only its block's precision.
 _LONGEST_BLOCK = 384
-_GROUP_STEPS = GROUP // 2
 ROWS_PER_FILL = 16
 
 
@@ -42,7 +40,7 @@ def geometry(depth: int, *, integers: bool, codes: bool) -> Geometry:
     unit = GROUP if codes else RUN
     steps = round_up(depth, unit) // 2
     block_steps = round_up(ceildiv(depth, ceildiv(depth, _LONGEST_BLOCK)), unit) // 2
-    return Geometry(steps, block_steps, (steps + steps // _GROUP_STEPS + 2 if codes else steps + 1) * PANEL)
+    return Geometry(steps, block_steps, (steps + steps // GROUP_STEPS + 2 if codes else steps + 1) * PANEL)
 
 
 @primitive(types.boolean)
@@ -53,7 +51,7 @@ def holds_codes(builder: Any, pointer: Any) -> Any:
 @inlined
 def step_of(panel: Pointer, step: int) -> Pointer:
     """Where a step starts. In an int8 panel, that of a group starts with its multipliers."""
-    return panel + (step + step // _GROUP_STEPS if holds_codes(panel) else step) * PANEL
+    return panel + (step + step // GROUP_STEPS if holds_codes(panel) else step) * PANEL
 
 
 @inlined
@@ -62,30 +60,33 @@ def column_units(panel: Pointer, steps: int) -> Pointer:
 
 
 @primitive(types.void)
-def _expand_vector(builder: Any, codes: Any, multipliers: Any, target: Any) -> None:
-    def read(pointer: Any, kind: Any) -> Any:
-        return builder.load(builder.bitcast(pointer[0], kind.as_pointer()), align=2)
-
-    high = builder.shl(builder.zext(read(codes, ir.VectorType(ir.IntType(8), RUN)), SHORTS), SHORTS([8] * RUN))
-    each = read(multipliers, ir.VectorType(I16, LANES))
-    twice = builder.shuffle_vector(each, each, ir.VectorType(I32, RUN)([lane // 2 for lane in range(RUN)]))
-    emit_store(
-        builder, builder.bitcast(target[0], I32.as_pointer()), builder.bitcast(emit_scaled(builder, high, twice), WORDS)
-    )
+def _expand_two_steps(builder: Any, codes: Any, multipliers: Any, target: Any) -> None:
+    for step, words in enumerate(emit_expanded(builder, codes[0], emit_multipliers(builder, multipliers[0]))):
+        emit_store(builder, builder.gep(target[0], [I32(step * PANEL)]), words)
 
 
 @inlined
-def expand(codes: Pointer, steps: int, words: Pointer, ahead: Pointer) -> None:
-    """Write whole groups of an int8 panel as words. Half as many bytes as it reads are prefetched from `ahead`."""
-    for first in range(0, steps, _GROUP_STEPS):
-        multipliers = step_of(codes, first)
-        for column in range(0, PANEL, 2 * LANES):
-            for step in range(_GROUP_STEPS):
-                if step % 2:
-                    prefetch(retype(ahead, np.int16) + ((first + step - 1) * PANEL // 2 + column))
-                source, target = multipliers + (1 + step) * PANEL, words + (first + step) * PANEL
-                _expand_vector(source + column, multipliers + column, target + column)
-                _expand_vector(source + (column + LANES), multipliers + (column + LANES), target + (column + LANES))
+def expand(codes: Pointer, steps: int, words: Pointer) -> None:
+    """Write whole groups of an int8 panel as words."""
+    for first in range(0, steps, GROUP_STEPS):
+        group = retype(step_of(codes, first), np.int16)
+        for column in range(0, PANEL, LANES):
+            for step in range(0, GROUP_STEPS, 2):
+                source, target = group + ((1 + step) * PANEL + 2 * column), words + ((first + step) * PANEL + column)
+                _expand_two_steps(source, group + column, retype(target, np.int32))
+
+
+@inlined
+def _code_of(panel: Pointer, column: int, index: int) -> Pointer:
+    """Where an int8 panel holds a column's code at this depth."""
+    step, half = index // RUN * LANES + index % LANES, index // LANES % 2
+    two_steps = retype(step_of(panel, step - step % 2) + PANEL, np.int8)
+    return two_steps + (4 * column + 2 * half + 1 - step % 2)
+
+
+@inlined
+def _multiplier_of(panel: Pointer, column: int, index: int) -> Pointer:
+    return retype(step_of(panel, index // GROUP * GROUP_STEPS), np.int16) + column
 
 
 @inlined
@@ -121,22 +122,17 @@ def fill(
                 size = maximum(size, dot_size(values + start, min(2 * block_steps, depth - start)))
             column_units(target, steps)[column] = unit = largest(size * (1.0 / RANGE))
             if holds_codes(weight):
-                _fill_codes(target + column, codes + row * 2 * steps, scales + row * steps // _GROUP_STEPS, steps, unit)
+                for index in range(0, 2 * steps, GROUP):
+                    _multiplier_of(target, column, index)[0] = int(
+                        128.0 * scales[(row * 2 * steps + index) // GROUP] / unit + 0.5
+                    )
+                for index in range(2 * steps):
+                    _code_of(target, column, index)[0] = codes[row * 2 * steps + index]
                 continue
             store_integers(scratch, values, depth, size)
             values = scratch
         for step in range(steps):
             retype(target, np.int32)[step * PANEL + column] = retype(values, np.int32)[step]
-
-
-@inlined
-def _fill_codes(column: Pointer, codes: Pointer, scales: Pointer, steps: int, unit: float) -> None:
-    for group in range(steps // _GROUP_STEPS):
-        target = retype(step_of(column, group * _GROUP_STEPS), np.int16)
-        target[0] = int(128.0 * scales[group] / unit + 0.5)
-        for step in range(_GROUP_STEPS):
-            low = codes + (group * GROUP + step // LANES * RUN + step % LANES)
-            target[(1 + step) * PANEL] = low[0] & 0xFF | low[LANES] << 8
 
 
 def embed(
@@ -146,9 +142,8 @@ def embed(
     for index in range(depth):
         step, half = index // RUN * LANES + index % LANES, index // LANES % 2
         if holds_codes(weight):
-            group = retype(step_of(panel, step - step % _GROUP_STEPS) + column, np.int16)
-            code = retype(group + (1 + step % _GROUP_STEPS) * PANEL, np.int8)[half]
-            out[row * depth + index] = (code * group[0] + 64 >> 7) * column_units(panel, steps)[column]
+            number = _code_of(panel, column, index)[0] * _multiplier_of(panel, column, index)[0] + 64 >> 7
+            out[row * depth + index] = number * column_units(panel, steps)[column]
         elif holds_integers(weight):
             number = retype(panel + (step * PANEL + column), np.int16)[half]
             out[row * depth + index] = number * column_units(panel, steps)[column]

@@ -1,16 +1,18 @@
 """The two register-level routines: a tile of a matrix product, and a transpose."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, NamedTuple
 
 from numba import types
 from numba.core import cgutils
 
-from logitd.engine.backends.cpu.dots import emit_dot
+from logitd.engine.backends.cpu.dots import emit_dot, emit_expanded, emit_multipliers
 from logitd.engine.backends.cpu.lowering import (
     FEATURES,
     FLOATS,
+    I16,
     I64,
     LANES,
     WORDS,
@@ -21,9 +23,11 @@ from logitd.engine.backends.cpu.lowering import (
     primitive,
     spread,
 )
+from logitd.engine.backends.quantization import GROUP
 
 PANEL = 64  # Columns of the right-hand matrix that lie together: it is [steps, PANEL].
 TILE_ROWS = 6
+GROUP_STEPS = GROUP // 2
 # Running sums that fit in registers: 24 of 32 with AVX-512, 12 of 16 with AVX2, and 24 of 32 on Arm.
 _VECTORS_IN_REGISTERS = 24 if "avx512f" in FEATURES else 6
 
@@ -44,6 +48,11 @@ class _Product(NamedTuple):
     adding: Any = None  # and unless this is 0, added to `c`.
     ahead: Any = None  # Memory is prefetched from here meanwhile, one byte for every `period` bytes of `b`.
     period: Any = None
+
+    @property
+    def holds_codes(self) -> bool:
+        """Whether `b` is whole groups of an int8 panel, which are expanded to words on the way."""
+        return bool(self.b.type.pointee == I16)
 
 
 @primitive(types.void)
@@ -94,23 +103,42 @@ def _emit_tile(builder: Any, rows: int, vectors: int, part: Any, product: _Produ
     def at(pointer: Any, index: Any, scale: int, offset: int = 0) -> Any:
         return builder.gep(pointer, [builder.add(builder.mul(index, I64(scale)), I64(offset))])
 
-    b = at(product.b, part, vectors * LANES)
     a_rows = [at(product.a, product.a_stride, row) for row in range(rows)]
     sums = [
         [cgutils.alloca_once_value(builder, (WORDS if words else FLOATS)(None)) for _ in range(vectors)] for _ in a_rows
     ]
     prefetch = _emit_prefetcher(builder, vectors, part, product) if product.ahead else lambda: None
-    with cgutils.for_range(builder, product.steps) as loop:
-        prefetch()
-        step = loop.index
-        b_row = at(b, step, PANEL) if product.offsets is None else at(b, builder.load(at(product.offsets, step, 1)), 1)
-        columns = [emit_load(builder, builder.gep(b_row, [I64(v * LANES)])) for v in range(vectors)]
+
+    def vectors_of(b_row: Any, size: int = LANES) -> list[Any]:
+        return [at(b_row, part, vectors * size, v * size) for v in range(vectors)]
+
+    def add(step: Any, columns: Iterable[Any]) -> None:
         for a_row, row in zip(a_rows, sums, strict=True):
             factors = spread(builder, builder.load(at(a_row, step, 1)))
             for running, column in zip(row, columns, strict=True):
                 builder.store(
                     (emit_dot if words else emit_fma)(builder, factors, column, builder.load(running)), running
                 )
+
+    if product.holds_codes:
+        with cgutils.for_range(builder, builder.udiv(product.steps, I64(GROUP_STEPS))) as groups:
+            group = at(product.b, groups.index, (1 + GROUP_STEPS) * PANEL)
+            multipliers = [emit_multipliers(builder, pointer) for pointer in vectors_of(group)]
+            with cgutils.for_range(builder, I64(GROUP_STEPS // 2)) as loop:
+                prefetch()
+                codes = vectors_of(at(group, loop.index, 2 * PANEL, PANEL), 2 * LANES)
+                step = builder.add(builder.mul(groups.index, I64(GROUP_STEPS)), builder.mul(loop.index, I64(2)))
+                first, second = zip(*map(partial(emit_expanded, builder), codes, multipliers), strict=True)
+                add(step, first)
+                add(builder.add(step, I64(1)), second)
+    else:
+        with cgutils.for_range(builder, product.steps) as loop:
+            prefetch()
+            start = builder.mul(loop.index, I64(PANEL))
+            b_row = at(
+                product.b, start if product.offsets is None else builder.load(at(product.offsets, loop.index, 1)), 1
+            )
+            add(loop.index, [emit_load(builder, pointer) for pointer in vectors_of(b_row)])
 
     def finish(combine: Callable[[Any, int, Any], Any]) -> None:
         for row, v in itertools.product(range(rows), range(vectors)):
@@ -121,17 +149,18 @@ def _emit_tile(builder: Any, rows: int, vectors: int, part: Any, product: _Produ
         finish(lambda result, *_: result)
         return
     units = [spread(builder, builder.load(at(product.units, product.a_stride, row))) for row in range(rows)]
-    with builder.if_else(cgutils.is_null(builder, product.adding)) as (first, later):
-        with first:
+    with builder.if_else(cgutils.is_null(builder, product.adding)) as (first_block, later):
+        with first_block:
             finish(lambda result, row, _: builder.fmul(result, units[row]))
         with later:
             finish(lambda result, row, target: emit_fma(builder, result, units[row], emit_load(builder, target)))
 
 
 def _emit_prefetcher(builder: Any, vectors: int, part: Any, product: _Product) -> Callable[[], None]:
-    """Return what emits one step's share of the prefetching."""
+    """Return what emits one round's share of the prefetching."""
     step_bytes = 4 * vectors * LANES
-    skipped = builder.mul(builder.udiv(builder.mul(part, product.steps), product.period), I64(step_bytes))
+    rounds = builder.lshr(product.steps, I64(int(product.holds_codes)))
+    skipped = builder.mul(builder.udiv(builder.mul(part, rounds), product.period), I64(step_bytes))
     cursor = cgutils.alloca_once_value(
         builder, builder.gep(builder.bitcast(product.ahead, cgutils.voidptr_t), [skipped])
     )
