@@ -23,7 +23,7 @@ from logitd.engine.sizes import ceildiv
 from logitd.engine.step import Controls
 
 # Raise this with any change that alters a result's bits, and record the golden digests again.
-ARITHMETIC_VERSION = 3
+ARITHMETIC_VERSION = 4
 
 
 @dataclass(frozen=True)

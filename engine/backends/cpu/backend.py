@@ -121,7 +121,7 @@ class CpuBackend(Backend):
         self._issue(
             dense.linear,
             ceildiv(rows, block_rows) * len(layer.weight),
-            dense.linear_scratch(block_rows, block_steps if self.quantization else 0)[-1],
+            dense.linear_scratch(steps if self.quantization else 0)[-1],
             x=x,
             weight=layer.weight,
             bias=self._or_nothing(layer.bias),

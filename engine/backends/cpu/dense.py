@@ -6,8 +6,8 @@ import numpy as np
 
 from logitd.engine.backends.cpu.integers import RUN, as_operand, dot_size, holds_integers, store_integers
 from logitd.engine.backends.cpu.lowering import LANES, inlined
-from logitd.engine.backends.cpu.panels import column_units, expand, holds_codes, step_of
-from logitd.engine.backends.cpu.tiles import PANEL, TILE_ROWS, multiply_weights
+from logitd.engine.backends.cpu.panels import column_units, expand, holds_codes, step_of, step_offset
+from logitd.engine.backends.cpu.tiles import GROUP_STEPS, PANEL, TILE_ROWS, multiply_weights
 from logitd.engine.backends.cpu.vectors import (
     LOG2_E,
     Pointer,
@@ -17,6 +17,7 @@ from logitd.engine.backends.cpu.vectors import (
     load,
     load_part,
     minimum,
+    prefetch,
     retype,
     splat,
     store,
@@ -41,9 +42,9 @@ def round_inputs(
 
 
 @inlined
-def linear_scratch(block_rows: int, block_steps: int) -> tuple[int, int]:
-    """The sums come first. Return where an expanded block of weights starts, and the end."""
-    return block_rows * PANEL, (block_rows + block_steps) * PANEL
+def linear_scratch(expanded_steps: int) -> tuple[int, int]:
+    """A tile's sums come first. Return where an expanded panel starts, and the end."""
+    return TILE_ROWS * PANEL, (TILE_ROWS + expanded_steps) * PANEL
 
 
 def linear(
@@ -69,43 +70,43 @@ def linear(
     panel, first = task % panels, task // panels * block_rows
     count = min(block_rows, rows - first)
     tiles = (count + TILE_ROWS - 1) // TILE_ROWS
-    matrix = weight + panel * panel_size
-    for block, step in enumerate(range(0, steps, block_steps)):
-        length, weights = min(block_steps, steps - step), step_of(matrix, step)
-        # The next panel is fetched while this one is used, so that memory and arithmetic overlap.
-        ahead, size = retype(weights + panel_size, np.int32), length * PANEL // (2 if holds_codes(weight) else 1)
-        # Several tiles share one expansion of the codes.
-        expanded = as_operand(sums + linear_scratch(block_rows, block_steps)[0], weight)
-        if holds_codes(weight) and tiles > 2:
-            expand(weights, length, expanded)
-        for tile in range(tiles):
-            start, end = count * tile // tiles, count * (tile + 1) // tiles
-            inputs, share = x + (first + start) * stride, ahead + size * tile // tiles
-            units, part = retype(inputs + (steps + block), np.float32), sums + start * PANEL
-            if holds_codes(weight) and tiles > 2:
-                multiply_weights(
-                    end - start, inputs + step, stride, expanded, length, part, units, step, share, 2 * tiles
-                )
-            else:
-                multiply_weights(end - start, inputs + step, stride, weights, length, part, units, step, share, tiles)
-
-    columns = PANEL // 2 if gated else PANEL
+    matrix, columns = weight + panel * panel_size, PANEL // 2 if gated else PANEL
     units, offsets = column_units(matrix, steps), bias + panel * columns
-    for row in range(count):
-        for column in range(0, min(columns, width - panel * columns), LANES):
-            place, left = sums + (row * PANEL + column), width - panel * columns - column
-            value = _output(weight, place, units + column, offsets + column, left if biased else 0)
-            if gated:
-                up = _output(
-                    weight,
-                    place + columns,
-                    units + (columns + column),
-                    offsets + (width + column),
-                    left if biased else 0,
-                )
-                value = value / (1.0 + exp2(minimum(value * -LOG2_E, 126.0))) * up
-            target = out + ((first + row) * width + panel * columns + column)
-            store_part(target, value + load_part(target, left) if accumulate else value, left)
+    # The next panel is fetched while this one is used, so that memory and arithmetic overlap.
+    following = matrix + panel_size
+    for column in range(0, PANEL, LANES):
+        prefetch(column_units(following, steps) + column)
+    expanded, shares_expansion = as_operand(sums + linear_scratch(steps)[0], weight), holds_codes(weight) and tiles > 2
+    if shares_expansion:
+        expand(matrix, steps, expanded)
+
+    for tile in range(tiles):
+        start, end = first + count * tile // tiles, first + count * (tile + 1) // tiles
+        for block, step in enumerate(range(0, steps, block_steps)):
+            length, inputs = min(block_steps, steps - step), x + (start * stride + step)
+            block_units = retype(x + (start * stride + steps + block), np.float32)
+            ahead = following + (panel_size * tile + step_offset(weight, step)) // tiles
+            if shares_expansion:
+                words = expanded + step * PANEL
+                multiply_weights(end - start, inputs, stride, words, length, sums, block_units, step, ahead, 2 * tiles)
+            else:
+                weights = step_of(matrix, step)
+                multiply_weights(end - start, inputs, stride, weights, length, sums, block_units, step, ahead, tiles)
+            for rest in range(length * PANEL, length * PANEL + length // GROUP_STEPS * PANEL, 2 * LANES):
+                if holds_codes(weight) and tiles == 1:  # The multipliers make a block a little longer.
+                    prefetch(ahead + rest)
+        for row in range(start, end):
+            for column in range(0, min(columns, width - panel * columns), LANES):
+                place, left = sums + ((row - start) * PANEL + column), width - panel * columns - column
+                biases = left if biased else 0
+                value = _output(weight, place, units + column, offsets + column, biases)
+                if gated:
+                    up = _output(
+                        weight, place + columns, units + (columns + column), offsets + (width + column), biases
+                    )
+                    value = value / (1.0 + exp2(minimum(value * -LOG2_E, 126.0))) * up
+                target = out + (row * width + panel * columns + column)
+                store_part(target, value + load_part(target, left) if accumulate else value, left)
 
 
 @inlined

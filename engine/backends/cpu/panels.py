@@ -22,7 +22,7 @@ from logitd.engine.backends.quantization import GROUP
 from logitd.engine.sizes import ceildiv, round_up
 
 # Of the depth. Each block of an input row has its own unit, so that one large value costs only its block's precision.
-_LONGEST_BLOCK = 384
+_LONGEST_BLOCK = 576
 ROWS_PER_FILL = 16
 
 
@@ -49,9 +49,14 @@ def holds_codes(builder: Any, pointer: Any) -> Any:
 
 
 @inlined
-def step_of(panel: Pointer, step: int) -> Pointer:
+def step_offset(panel: Pointer, step: int) -> int:
     """Where a step starts. In an int8 panel, that of a group starts with its multipliers."""
-    return panel + (step + step // GROUP_STEPS if holds_codes(panel) else step) * PANEL
+    return (step + step // GROUP_STEPS if holds_codes(panel) else step) * PANEL
+
+
+@inlined
+def step_of(panel: Pointer, step: int) -> Pointer:
+    return panel + step_offset(panel, step)
 
 
 @inlined

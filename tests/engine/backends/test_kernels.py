@@ -129,7 +129,7 @@ def test_linear_wide_and_deep(matrix_backend, out_features, in_features):
     assert_rounded(run_linear(backend, x, layer), run_linear(reference, x, plain), product_slack(backend))
 
 
-@pytest.mark.parametrize("depth", [2, 384, 385, 4096])
+@pytest.mark.parametrize("depth", [2, 576, 577, 4096])
 def test_no_sum_overflows_whatever_the_vectors(matrix_backend, depth):
     """Equal vectors give the largest products: flat, alternating, one spike, and two."""
     backend, vectors = matrix_backend, torch.zeros(5, depth)
