@@ -90,7 +90,9 @@ def start(settings: EngineConfig, folder: Path, backend_factory: BackendFactory)
     draft_model = (
         DraftModel(drafter.guess, _weight_count(drafter.runner.model) / _weight_count(model)) if drafter else None
     )
-    speculation = None if settings.speculative_model == "none" else Speculation(backend.free_rows, draft_model)
+    # Where rounding varies with the batch, guesses could change a reply.
+    guessing = settings.speculative_model != "none" and model.capturable
+    speculation = Speculation(backend.free_rows, draft_model) if guessing else None
     return Started(runner, weights, capacity, speculation, drafter)
 
 
@@ -118,6 +120,8 @@ def _warm_up(runner: Runner, rows: int) -> None:
 def _draft_runner(settings: EngineConfig, served: Runner, seats: int, rows: int) -> Runner | None:
     if settings.speculative_model in ("ngram", "none"):
         return None
+    if not served.model.capturable:
+        raise StartupError(f"A draft model could change the replies of {settings.model}. Drop --speculative-model.")
     name, longest = settings.speculative_model, served.model.max_model_len
     folder = locate(name, None, weights=settings.load_format != "dummy")
     if (limit := context_limit(config := read_config(folder, name))) < longest:

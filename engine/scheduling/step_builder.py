@@ -117,7 +117,11 @@ class StepBuilder:
     def check(self, sequence: Sequence, seat: Seat, draft: Draft) -> None:
         """Run a sequence's last token and the guesses after it, and draw at each. There may be no guesses."""
         tokens, places = draft
-        edits = sequence.edits.rows_along(tokens) if sequence.edits else []
+        try:
+            edits = sequence.edits.rows_along(tokens) if sequence.edits else []
+        except Exception:
+            self._tables.shorten(seat, 1 + len(tokens))  # No row will fill them, so they must not reach the tree.
+            raise
         if edits and (unusable := 1 + len(tokens) - len(edits)):
             self._tables.shorten(seat, unusable)
             tokens, places = tokens[:-unusable], Places(*(column[:-unusable] for column in places))

@@ -41,7 +41,8 @@ def _score(
     settings: ScoreSettings, config: EngineConfig, limits: Limits, remote: RemoteScorer | None, stack: ExitStack
 ) -> int:
     file = stack.enter_context(open_input(settings.file))
-    lines = read_lines(file, config.model_dump_json(include=_DECISIVE).encode())
+    decisive = _DECISIVE | ({"quantization"} if config.quantization else set())  # Stored digests predate this one.
+    lines = read_lines(file, config.model_dump_json(include=decisive).encode())
     writer = stack.enter_context(closing(_open_writer(settings, stack)))
     output = settings.destination
     tally = check_output(output, writer.marks(), lines)

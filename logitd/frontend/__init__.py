@@ -1,1 +1,1 @@
-"""Between callers and the engine: requests become tasks, and updates become results. HTTP and `LLM` share it."""
+"""Between callers and the engine: requests become jobs, and updates become results. HTTP and `LLM` share it."""

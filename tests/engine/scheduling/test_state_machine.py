@@ -7,22 +7,26 @@ import pytest
 
 from logitd.engine.scheduling.speculation import DraftModel, Speculation
 from logitd.engine.scores import ScoreSpec
+from logitd.errors import InvalidRequestError
 from tests.support.simulation import Simulation, V, logprob, next_token, states_of
 
 SPECS = [None, ScoreSpec(), ScoreSpec(k=3), ScoreSpec(k=2, entropy=True)]
 
 
 class SlowGrammar:
-    """Allows everything, and is ready only some of the time."""
+    """Allows everything up to a dead end, and is ready only some of the time."""
 
     def __init__(self, rng):
         self._rng = rng
+        self._dead_ends = rng.choice([0, 0.2])
 
     @property
     def ready(self):
         return self._rng.random() < 0.6
 
     def allowed(self):
+        if self._rng.random() < self._dead_ends:
+            raise InvalidRequestError("a dead end")
         return np.full(1, -1, np.int32)
 
     def advance(self, token_id):
@@ -119,7 +123,7 @@ def test_any_history_keeps_the_books_and_gives_the_right_results(seed):
         endings = {outcome.finish_reason for outcome in outcomes}
         assert None not in endings
         assert "abort" not in endings or request in aborted
-        assert "error" not in endings or request in cursed or glitched
+        assert "error" not in endings or request in cursed or glitched or request.sampling.new_constraint
         if request.sequences[0].max_tokens <= 1:
             assert len({outcome.first_version for outcome in outcomes}) == 1
         for outcome in outcomes:
@@ -143,3 +147,21 @@ def test_the_integrity_check_notices_a_lost_slot():
     simulation.scheduler._tree.allocate(1)
     with pytest.raises(AssertionError):
         simulation.scheduler.check_integrity()
+
+
+def test_a_request_that_fails_beside_its_guesses_leaves_nothing_uncomputed_in_the_cache():
+    class DeadEnd(SlowGrammar):
+        ready = True
+
+        def advance(self, token_id):
+            self._dead_ends = 1
+
+    simulation = Simulation(slots=100, checked=True, speculation=Speculation(64, DraftModel(blind_guess, 0)))
+    grammar = DeadEnd(random.Random(1))
+    failed = simulation.submit([1, 2], max_tokens=9, new_constraint=lambda: grammar)
+    simulation.run_until_ended()
+    [outcome] = simulation.outcomes[failed]
+    assert (outcome.finish_reason, len(outcome.tokens)) == ("error", 1)
+    later = simulation.submit([1, 2, *outcome.tokens, 3], prompt_scores=ScoreSpec())
+    simulation.run_until_ended()
+    assert_right(*simulation.outcomes[later])
