@@ -10,7 +10,7 @@ import pytest
 from tests.support.processors import AVX2, SSE2, can_run, pinned_to
 
 
-@pytest.mark.parametrize("processor", [SSE2, AVX2], ids=["sse2", "avx2"])
+@pytest.mark.parametrize("processor", [SSE2, pytest.param(AVX2, marks=pytest.mark.slow)], ids=["sse2", "avx2"])
 def test_kernels_match_the_reference(processor):
     if not can_run(processor):
         pytest.skip(f"this processor is not a {processor[0]} or later")
