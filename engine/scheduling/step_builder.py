@@ -92,6 +92,8 @@ class StepBuilder:
         # The head costs about the same to start as the model does, so its rows may overdraw the budget to share a step.
         scored = self._score_prompt(sequence, seat)
         self.budget -= round(new * cost) + scored + len(matched) // _REUSED_PER_ROW
+        if seat.length < sequence.known:  # What rounding left over must not let a later request in ahead of its turn.
+            self.budget = min(self.budget, 0)
         caught_up = seat.length == sequence.known and sequence.scored >= len(sequence.input.prompt) and sequence.ready
         if caught_up or before != (seat.length, sequence.scored):
             self.ledger.sequences.append(sequence)
