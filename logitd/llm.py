@@ -123,7 +123,10 @@ class LLM:
         use_tqdm: bool = True,
         **fields: Any,
     ) -> ScoreOutput | list[ScoreOutput]:
-        """Score continuations of a context, or of each of `items`. The fields are those of `/v1/logprobs`."""
+        """Score continuations of a context, the assistant's turns in `messages`, or each of `items`.
+
+        The fields are those of `/v1/logprobs`.
+        """
         fields |= {"context": context, "continuations": continuations, "items": items}
         request = ScoreParams(**fields)
         del fields["items"]

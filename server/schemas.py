@@ -19,7 +19,7 @@ class Error(BaseModel):
 
 
 class Array(BaseModel):
-    dtype: Literal["float32", "int32"]
+    dtype: Literal["float32", "int32", "bool"]
     shape: list[int]
     data: str = Field(description="base64; little-endian and row-major")
 
@@ -165,6 +165,7 @@ class Score(Columns):
     logprob: float
     probability: float
     is_greedy: bool
+    loss_mask: Array | list[bool] | None = Field(default=None, description="of messages without continuations")
     tokens: list[str] | None = None
 
 

@@ -1,15 +1,20 @@
 """Text to ids, and where in the text each id starts."""
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
+import numpy as np
 import tokenizers
+from numpy.typing import NDArray
 
 from logitd.cancellation import stop_if_unwanted
 from logitd.tokenization.lengths import Length, batches, needed_part
 from logitd.tokenization.prefix_space import set_prefix_space
+
+Span = tuple[int, int]  # Where a part of a text starts and ends, in characters.
 
 _ANY_LENGTH = Length()
 _CONTINUATIONS_AT_ONCE = 64  # Each joint text may have to repeat its whole context.
@@ -19,7 +24,7 @@ _SHARED_TOKENS, _UNTOUCHED_TOKENS = 12, 4
 
 class Encoded(NamedTuple):
     ids: list[int]
-    offsets: list[int]  # In characters of the text as it was given. Empty unless asked for.
+    offsets: list[int]  # In characters of the text after `rewrite`. Empty unless asked for.
 
 
 class Branch(NamedTuple):
@@ -74,13 +79,26 @@ class Encoder:
             some = continuations[first : first + _CONTINUATIONS_AT_ONCE]
             joined = self.encode([end + text for text in some], length, start=start and end is context)
             for text, (ids, _) in zip(some, joined, strict=True):
-                same = _shared_length(end_ids, ids)
+                same = shared_length(end_ids, ids)
                 if end is context or same >= unsettled + _UNTOUCHED_TOKENS:
                     yield Branch(len(context_ids) - len(end_ids) + same, ids[same:])
                 else:
                     [(ids, _)] = self.encode([context + text], length, start=start)
-                    same = _shared_length(context_ids, ids)
+                    same = shared_length(context_ids, ids)
                     yield Branch(same, ids[same:])
+
+    def tokens_in(self, spans: Sequence[Span], text: str, offsets: list[int]) -> NDArray[np.bool_]:
+        """Say which of a text's tokens overlap one of the spans."""
+        edges = sorted({0, *(edge for span in spans for edge in span)})
+        lengths = (len(self.rewrite(text[start:end])) for start, end in pairwise(edges))
+        rewritten = dict(zip(edges, accumulate(lengths, initial=0), strict=True))  # The offsets count in that text.
+        mask = np.zeros(len(offsets), np.bool_)
+        for start, end in ((rewritten[start], rewritten[end]) for start, end in spans):
+            if start < end:
+                # The tokens of one character share its offset.
+                first = bisect_left(offsets, offsets[max(0, bisect_right(offsets, start) - 1)])
+                mask[first : bisect_left(offsets, end)] = True
+        return mask
 
     def start_length(self, ids: list[int]) -> int:
         """How many of the ids are the start tokens."""
@@ -113,7 +131,7 @@ class Encoder:
         size = 96
         while size < len(context):
             end_ids = self._ids(self.backend.encode_batch_fast([self.rewrite(context[-size:])])[0])
-            if (same := _shared_length(end_ids[::-1], ids[: -len(end_ids) - 1 : -1])) >= _SHARED_TOKENS:
+            if (same := shared_length(end_ids[::-1], ids[: -len(end_ids) - 1 : -1])) >= _SHARED_TOKENS:
                 return context[-size:], end_ids, len(end_ids) - same
             size = 2 * size + 1  # Odd steps, so that a run of one letter is met in every phase.
         return context, ids, 0
@@ -126,7 +144,7 @@ class Encoder:
         return len(self.backend.encode_batch_fast([text])[0])
 
 
-def _shared_length(first: list[int], second: list[int]) -> int:
+def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
     if second[: len(first)] == first:
         return len(first)
     return next((place for place, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), len(second))

@@ -122,7 +122,7 @@ class RowList:
 
 
 class PackedArray:
-    """An int32 or float32 array as {"dtype", "shape", "data"}, with the data in base64."""
+    """An int32, float32 or bool array as {"dtype", "shape", "data"}, with the data in base64."""
 
     __slots__ = ("_array", "entries")
 
@@ -132,7 +132,7 @@ class PackedArray:
 
     def __iter__(self) -> Iterator[bytes]:
         array = self._array
-        dtype = b"float32" if array.dtype.kind == "f" else b"int32"
+        dtype = {"f": b"float32", "i": b"int32", "b": b"bool"}[array.dtype.kind]
         yield b'{"dtype":"%b","shape":%b,"data":"' % (dtype, orjson.dumps(array.shape))
         # A multiple of three rows is a multiple of three bytes, so the pieces join without padding.
         step = 3 * max(1, PIECE_BYTES // (4 * array[:1].nbytes or 1))

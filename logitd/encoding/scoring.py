@@ -4,7 +4,7 @@ import math
 
 from logitd.encoding.kernel import FLOOR
 from logitd.encoding.logprobs import Json, LogprobWriter
-from logitd.encoding.rows import TokenTable
+from logitd.encoding.rows import PackedArray, TokenTable
 from logitd.frontend.job import Job
 from logitd.frontend.outputs import Score
 from logitd.frontend.scoring import Scoring
@@ -35,6 +35,8 @@ def score_reply(scoring: Scoring, table: TokenTable) -> Json:
         }
         if params.include_logprobs_decode_token:
             fields["tokens"] = writer.tokens(continuation.rows)
+        if (mask := continuation.loss_mask) is not None:
+            fields["loss_mask"] = PackedArray(mask) if params.packed else mask.tolist()
         return fields
 
     items = [

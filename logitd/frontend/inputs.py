@@ -103,14 +103,15 @@ class Inputs:
                 prompts.append(self._prompt(ids, length, spelt))
         return prompts
 
-    def render(self, messages: Any, options: ChatOptions) -> ChatPrompt:
+    def render(self, messages: Any, options: ChatOptions, *, for_reply: bool = True) -> ChatPrompt:
         tools = Tools.from_request(options.tools, options.tool_choice, options.parallel_tool_calls)
         effort = {"reasoning_effort": options.reasoning_effort} if options.reasoning_effort else {}
-        opens_turn = options.add_generation_prompt
+        if (opens_turn := options.add_generation_prompt) is None:
+            opens_turn = for_reply and not options.continue_final_message
         return self.tokenizer.chat.render(
             messages,
             tools=tools.definitions if tools else None,
-            add_generation_prompt=not options.continue_final_message if opens_turn is None else opens_turn,
+            add_generation_prompt=opens_turn,
             continue_final_message=options.continue_final_message,
             variables=effort | options.chat_template_kwargs,
         )

@@ -158,11 +158,12 @@ class RequestOutput(_Record):
 
 @dataclass(eq=False, repr=False)
 class Score(_Columns, _Record):
-    """One continuation, with the fields of HTTP's reply."""
+    """One continuation or conversation, with the fields of HTTP's reply."""
 
-    logprob: float  # The sum over the rows that have a prediction.
+    logprob: float  # The sum over the rows that have a prediction, or over those of `loss_mask`.
     probability: float  # Among the continuations of its item.
     is_greedy: bool
+    loss_mask: NDArray[np.bool_] | None = None  # A conversation's: true on what the assistant wrote.
 
     @property
     def selected_logprobs(self) -> NDArray[np.float32] | None:
@@ -173,7 +174,14 @@ class Score(_Columns, _Record):
 
     def _public_names(self) -> list[str]:
         arrays = ["token_ids", "logprobs", "ranks", "top_token_ids", "top_logprobs", "selected_logprobs", "entropy"]
-        return ["logprob", "probability", "is_greedy", "tokens", *arrays]
+        return [
+            "logprob",
+            "probability",
+            "is_greedy",
+            "tokens",
+            *arrays,
+            *([] if self.loss_mask is None else ["loss_mask"]),
+        ]
 
 
 @dataclass(eq=False)

@@ -1,8 +1,8 @@
-"""Contexts and continuations become the engine's sequences."""
+"""Contexts with their continuations, and whole conversations, become the engine's sequences."""
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,11 +18,16 @@ from logitd.frontend.score_params import ListedItem, ScoreItem, ScoreParams
 from logitd.tokenization.encoder import Branch
 
 
+class ItemInput(NamedTuple):
+    sequences: list[SequenceInput]  # One per continuation, or one for a conversation.
+    loss_mask: NDArray[np.bool_] | None  # A conversation's.
+
+
 class ScoreInputs:
-    """One request's. `items` has the sequences of each item, one per continuation."""
+    """One request's items."""
 
     def __init__(self, params: ScoreParams, spec: ScoreSpec, inputs: Inputs, limits: Limits) -> None:
-        self.items: list[list[SequenceInput]] = []
+        self.items: list[ItemInput] = []
         self._inputs, self._limits = inputs, limits
         self._sequences = self._entries = 0
         if params.items is None:
@@ -43,29 +48,48 @@ class ScoreInputs:
 
     def _add_item(self, item: ScoreParams, spec: ScoreSpec) -> None:
         stop_if_unwanted()
-        continuations = as_list(item.continuations, "continuations", "a list of texts or of id lists")
-        if not continuations:
-            raise InvalidRequestError("continuations cannot be empty", "continuations")
-        self._sequences += len(continuations)
-        self._limits.check("max_choices", self._sequences, "continuations", "continuations")
-        start, prompts = self._encode(item, continuations)
+        if item.messages is not None and item.context is not None:
+            raise InvalidRequestError("context cannot be sent with messages", "context")
+        if item.messages is not None and item.continuations is None:
+            self._count_sequences(1)
+            ids, loss_mask = self._encode_conversation(item)
+            start, prompts = 0, [PromptIds.whole(ids)]
+        else:
+            continuations = as_list(item.continuations, "continuations", "a list of texts or of id lists")
+            if not continuations:
+                raise InvalidRequestError("continuations cannot be empty", "continuations")
+            self._count_sequences(len(continuations))
+            (start, prompts), loss_mask = self._encode(item, continuations), None
         lengths = [len(prompt) - start for prompt in prompts]
         chosen = self._chosen_ids(item.logprob_token_ids, lengths)
         spec = replace(spec, selected=max((len(ids) for positions in chosen for ids in positions), default=0))
         self._entries += sum(lengths) * width(spec)
         self._limits.check_entries(self._entries, item.packed, "top_logprobs" if spec.k else "logprob_token_ids")
         tables = [_padded(positions, spec.selected) for positions in chosen] * (len(prompts) // len(chosen))
-        self.items.append(
-            [
-                SequenceInput(
-                    prompt,
-                    prompt_scores=spec,
-                    score_from=start,
-                    prompt_selected_ids=np.broadcast_to(table, (length, spec.selected)) if spec.selected else None,
-                )
-                for prompt, length, table in zip(prompts, lengths, tables, strict=True)
-            ]
-        )
+        sequences = [
+            SequenceInput(
+                prompt,
+                prompt_scores=spec,
+                score_from=start,
+                prompt_selected_ids=np.broadcast_to(table, (length, spec.selected)) if spec.selected else None,
+            )
+            for prompt, length, table in zip(prompts, lengths, tables, strict=True)
+        ]
+        self.items.append(ItemInput(sequences, loss_mask))
+
+    def _count_sequences(self, more: int) -> None:
+        self._sequences += more
+        self._limits.check("max_choices", self._sequences, "continuations", "continuations")
+
+    def _encode_conversation(self, item: ScoreParams) -> tuple[list[int], NDArray[np.bool_]]:
+        """Its ends of turn are the template's, so `score_end_token` has nothing to add."""
+        chat = self._inputs.render(item.messages, item, for_reply=False)
+        ids, loss_mask = chat.with_loss_mask(self._inputs.length("messages"), start=bool(item.add_special_tokens))
+        if not loss_mask.any():  # Its sum would be 0, which reads as certain.
+            raise InvalidRequestError(
+                "messages has no assistant turn to score; add one, or send continuations", "messages"
+            )
+        return ids, loss_mask
 
     def _encode(self, item: ScoreParams, continuations: list[Any]) -> tuple[int, list[PromptIds]]:
         """Return the first position to score, and each continuation with the context before it."""
@@ -103,10 +127,8 @@ class ScoreInputs:
             inputs.length("continuations"),
         )
         if item.messages is not None:
-            if item.context is not None:
-                raise InvalidRequestError("context cannot be sent with messages", "context")
-            context, encoder, _ = inputs.render(item.messages, item)
-            start = bool(item.add_special_tokens)
+            chat = inputs.render(item.messages, item)
+            context, encoder, start = chat.text, chat.encoder, bool(item.add_special_tokens)
         elif isinstance(item.context, str | None):
             context, encoder, start = item.context or "", tokenizer.raw, item.add_special_tokens is not False
         else:

@@ -18,7 +18,7 @@ _GENERATION_FIELDS = {"stream": False} | defaults_of(
 
 
 class ScoreItem(ChatOptions):
-    """A context and its continuations."""
+    """A context and its continuations, or `messages` alone to score the assistant's turns."""
 
     context: TextOrIds | None = None
     messages: Messages | None = None

@@ -1,23 +1,23 @@
-"""A job that scores continuations of contexts, and generates nothing."""
+"""A job that scores continuations or conversations, and generates nothing."""
 
 from itertools import count, islice
 
 import numpy as np
+from numpy.typing import NDArray
 
-from logitd.engine.request import Request, SequenceInput
+from logitd.engine.request import Request
 from logitd.engine.scores import ScoreRows
 from logitd.errors import AbortedError
 from logitd.frontend.job import Job, Prompt
 from logitd.frontend.outputs import Score, ScoreOutput
+from logitd.frontend.score_inputs import ItemInput
 from logitd.frontend.score_params import ScoreParams
 from logitd.tokenization.tokenizer import Tokenizer
 
 
 class Scoring(Job):
-    def __init__(
-        self, items: list[list[SequenceInput]], text_settings: str, params: ScoreParams, tokenizer: Tokenizer
-    ) -> None:
-        sequences = [given for item in items for given in item]
+    def __init__(self, items: list[ItemInput], text_settings: str, params: ScoreParams, tokenizer: Tokenizer) -> None:
+        sequences = [given for item in items for given in item.sequences]
         prompts = {index: Prompt(given.prompt, tokenizer.decode) for index, given in enumerate(sequences)}
         request = Request(sequences, cache_salt=params.cache_salt, priority=params.priority)
         super().__init__(request, prompts, text_settings)
@@ -29,23 +29,23 @@ class Scoring(Job):
         """Return one result per item. The job must be `done`."""
         self.raise_failure()
         indices, outputs = count(), []
-        for item in self._items:
-            openings = [self._openings[index] for index in islice(indices, len(item))]
+        for sequences, loss_mask in self._items:
+            openings = [self._openings[index] for index in islice(indices, len(sequences))]
             rows = [opening.prompt_rows for opening in openings if opening.prompt_rows is not None]
-            if len(rows) < len(item):
+            if len(rows) < len(sequences):
                 raise AbortedError
-            start, cached = item[0].score_from, sum(opening.cached_tokens for opening in openings)
-            outputs.append(ScoreOutput(start, self._scores(rows, start), cached))
+            start, cached = sequences[0].score_from, sum(opening.cached_tokens for opening in openings)
+            outputs.append(ScoreOutput(start, self._scores(rows, start, loss_mask), cached))
         return outputs
 
-    def _scores(self, continuations: list[ScoreRows], start: int) -> list[Score]:
-        scored = [rows if start else rows[1:] for rows in continuations]
-        sums = np.array([rows["logprob"].astype(np.float64).sum() for rows in scored])
+    def _scores(self, continuations: list[ScoreRows], start: int, loss_mask: NDArray[np.bool_] | None) -> list[Score]:
+        counted = slice(0 if start else 1, None) if loss_mask is None else loss_mask
+        sums = np.array([rows["logprob"][counted].astype(np.float64).sum() for rows in continuations])
         weights = np.exp(sums - sums.max())
-        greedy = [bool((rows["rank"] == 1).all()) for rows in scored]
+        greedy = [bool((rows["rank"][counted] == 1).all()) for rows in continuations]
         return [
-            Score(rows, self._strings, self.params.return_entropy, *summary)
-            for rows, *summary in zip(
+            Score(rows, self._strings, self.params.return_entropy, logprob, probability, is_greedy, loss_mask)
+            for rows, logprob, probability, is_greedy in zip(
                 continuations, sums.tolist(), (weights / weights.sum()).tolist(), greedy, strict=True
             )
         ]

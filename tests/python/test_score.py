@@ -2,6 +2,7 @@ import json
 
 import numpy as np
 import pytest
+from transformers import AutoTokenizer
 
 from logitd import InvalidRequestError, SamplingParams
 from tests.support.llm import tiny_llm
@@ -79,3 +80,26 @@ def test_messages_items_and_the_end_token(llm):
     assert plain.results[0].logprob == llm.score("A", [" b<|im_end|>"]).results[0].logprob
     with pytest.raises(InvalidRequestError, match=r"input 1: continuations\[0\] is empty"):
         llm.score(items=[items[0], {"continuations": [""]}])
+
+
+def test_messages_alone_score_the_assistant(llm):
+    roles = ["user", "assistant"] * 2
+    messages = [{"role": role, "content": text} for role, text in zip(roles, ["Hi", "Hello!", "Go", "No"], strict=True)]
+    output = llm.score(messages=messages, top_logprobs=2)
+    [result] = output.results
+    ids = AutoTokenizer.from_pretrained(tiny_model()).apply_chat_template(messages)["input_ids"]
+    assert (output.context_tokens, result.token_ids.tolist(), result.top_logprobs.shape) == (0, ids, (len(ids), 2))
+    assert np.array(result.tokens)[result.loss_mask].tolist() == ["Hello", "!", "<|im_end|>", "No", "<|im_end|>"]
+    expected = truth(ids, 1)[range(len(ids) - 1), ids[1:]]
+    assert result.logprobs[1:] == pytest.approx(expected, abs=1e-3)
+    assert result.logprob == pytest.approx(expected[result.loss_mask[1:]].sum(), abs=1e-3)
+    assert output.to_dict()["results"][0]["loss_mask"] == result.loss_mask.tolist()
+
+    whole, last = llm.score(
+        items=[{"messages": messages[:2]}, {"messages": messages[:1], "continuations": ["Hello!"]}],
+        score_end_token=True,
+        use_tqdm=False,
+    )
+    assert (whole.results[0].logprob, last.results[0].loss_mask) == (last.results[0].logprob, None)
+    with pytest.raises(InvalidRequestError, match="no assistant turn"):
+        llm.score(messages=messages[:1])

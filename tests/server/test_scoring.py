@@ -140,3 +140,17 @@ def test_generate_takes_and_gives_ids(server):
 def test_generate_fills_the_context_by_default(guarded):
     reply = guarded.post(GENERATE, token_ids=[5] * 8170, sampling_params={"ignore_eos": True})
     assert len(reply["choices"][0]["token_ids"]) == 8192 + 1 - 8170
+
+
+def test_a_conversation_is_scored_in_both_forms(smol):
+    question = [{"role": "user", "content": "Name the capital of France."}]
+    said = smol.post("/v1/chat/completions", messages=question, temperature=0, logprobs=True)["choices"][0]
+    messages = [*question, {"role": "assistant", "content": said["message"]["content"]}]
+    [plain] = smol.post(SCORE, messages=messages)["results"]
+    [item] = unpack(smol.post(SCORE, items=[{"messages": messages}], logprobs_format="base64"))["items"]
+    [packed] = item["results"]
+    assert (packed["loss_mask"].tolist(), packed["logprob"]) == (plain["loss_mask"], plain["logprob"])
+    sampled = np.float32([entry["logprob"] for entry in said["logprobs"]["content"]])
+    assert packed["logprobs"][packed["loss_mask"]].tolist() == sampled.tolist()
+    assert plain["is_greedy"]
+    assert "loss_mask" not in smol.post(SCORE, messages=question, continuations=["Paris"])["results"][0]

@@ -1,15 +1,19 @@
 """One chat template, and what it does. A template is a program, so all of that is learnt by rendering samples."""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property, lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from jinja2 import TemplateSyntaxError
+from transformers.utils.chat_template_utils import render_jinja_template
 
 from logitd.errors import InvalidRequestError, StartupError
 from logitd.tokenization.chat.markup import PROBE_NAME, THINKING_TAGS, CallFormat, find_call_format
+from logitd.tokenization.encoder import Span, shared_length
 
 Message = dict[str, Any]
+Tools = Sequence[Mapping[str, Any]] | None
 
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")  # Templates differ in which they read.
 
@@ -23,13 +27,15 @@ _CALL = {"id": "123456789", "type": "function", "function": {"name": PROBE_NAME,
 
 
 class Template:
-    def __init__(self, source: Any, text: str) -> None:
+    def __init__(self, source: Any, text: str, specials: Collection[str]) -> None:
         """`source` is transformers' tokenizer, which supplies variables such as `bos_token`."""
         self.text = text
+        self.has_generation_markers = bool(re.search(r"\{%[-+]?\s*generation\s*[-+]?%\}", text))
         self._source = source
+        self._specials = specials
         self.knows_role = lru_cache(64)(self._knows_role)
 
-    def render(self, messages: list[Message], tools: Sequence[Mapping[str, Any]] | None = None, **options: Any) -> str:
+    def render(self, messages: list[Message], tools: Tools = None, **options: Any) -> str:
         tools = [dict(tool) for tool in tools] if tools else None
         try:
             return str(
@@ -40,6 +46,15 @@ class Template:
                 f"The chat template refused these messages: {error!s:.300}", "messages"
             ) from error
 
+    def generation_spans(self, messages: list[Message], tools: Tools, **options: Any) -> list[Span]:
+        """Where `render` writes the template's `{% generation %}` blocks."""
+        render: Any = render_jinja_template  # It is declared to return only the text.
+        options = self._source.special_tokens_map | options
+        _, [spans] = render(
+            [messages], tools or None, chat_template=self.text, return_assistant_tokens_mask=True, **options
+        )
+        return list(spans)
+
     def check_syntax(self) -> None:
         try:
             self.render([_QUESTION])
@@ -48,17 +63,42 @@ class Template:
                 raise StartupError(f"Fix line {error.lineno} of the chat template: {error.message}") from None
 
     @cached_property
-    def closing(self) -> str:
-        """What follows the assistant's words."""
-        return self._try([_QUESTION, _ANSWER]).partition(_ANSWER["content"])[2]
+    def turn_endings(self) -> tuple[str, ...]:
+        """What ends the assistant's last turn, and an earlier one: special tokens, or else one plain text."""
+        last, earlier = self._between([_QUESTION, _ANSWER], _ANSWER), self._before_next_question
+        tokens = self._specials_in(last)
+        # Only the first counts if more follows the last turn than an earlier one, such as an end of text.
+        tokens = tokens if earlier.startswith(last) else tokens[:1]
+        return tuple(dict.fromkeys(tokens + self._specials_in(earlier)[:1])) or (last[: shared_length(last, earlier)],)
 
     @cached_property
-    def opening(self) -> str:
-        """The last line of what comes between a question and the assistant's turn, such as `Assistant:`."""
-        between = self._try([_QUESTION], add_generation_prompt=True).partition(_QUESTION["content"])[2]
-        for opener, _ in THINKING_TAGS:
-            between = between.partition(opener)[0]
-        return between.strip().rpartition("\n")[2]
+    def question_opening(self) -> str:
+        """What comes between the end of the assistant's turn and the user's words, such as `User:`."""
+        between = self._before_next_question
+        return min((between.split(end, 1)[-1] if end else between for end in self.turn_endings), key=len).strip()
+
+    def lead(self, **options: Any) -> str:
+        """All that comes between a question and the assistant's turn."""
+        return (
+            self._between([_QUESTION], _QUESTION, **options | {"add_generation_prompt": True}) + self.unprompted_header
+        )
+
+    @cached_property
+    def header(self) -> str:
+        """What names the assistant there, such as `Assistant:`."""
+        lead = _before_thinking(self.lead())
+        for ending in filter(str.strip, self.turn_endings):
+            lead = lead.rpartition(ending)[2]
+        return lead.strip().rpartition("\n")[2]
+
+    @cached_property
+    def unprompted_header(self) -> str:
+        """Where a template has no generation prompt, what it writes before the assistant's words all the same."""
+        asked = self._between([_QUESTION], _QUESTION)
+        if asked != self._between([_QUESTION], _QUESTION, add_generation_prompt=True):
+            return ""
+        answered = self._between([_QUESTION, _ANSWER], _QUESTION, _ANSWER)
+        return _before_thinking(answered[len(asked) :]) if answered.startswith(asked) else ""
 
     @cached_property
     def call_format(self) -> CallFormat | None:
@@ -103,8 +143,40 @@ class Template:
         prompt = self._try(messages, **options)
         return bool(prompt) and words not in prompt
 
+    @cached_property
+    def _before_next_question(self) -> str:
+        return self._between([_QUESTION, _ANSWER, _QUESTION], _ANSWER, _QUESTION)
+
+    def _specials_in(self, text: str) -> list[str]:
+        found = [token for token in self._specials if token in text]
+        return sorted(found, key=lambda token: (text.index(token), -len(token)))
+
+    def _between(
+        self, messages: list[Message], first: Message, second: Message | None = None, /, **options: Any
+    ) -> str:
+        """What it writes after the words of one message, up to those of another."""
+        after = self._try(messages, **options).partition(first["content"])[2]
+        return after.partition(second["content"])[0] if second else after
+
     def _try(self, messages: list[Message], **options: Any) -> str:
         try:
             return self.render(messages, **options)
         except InvalidRequestError:
             return ""
+
+
+class Rendering(NamedTuple):
+    """A template's text, and all that it was made from."""
+
+    text: str
+    template: Template
+    messages: list[Message]
+    tools: Tools
+    options: dict[str, Any]
+
+
+def _before_thinking(text: str) -> str:
+    for tags in THINKING_TAGS:
+        for tag in tags:
+            text = text.partition(tag)[0]
+    return text

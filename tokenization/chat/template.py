@@ -5,20 +5,49 @@ import secrets
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from logitd.errors import InvalidRequestError
 from logitd.tokenization.chat.literal import LiteralSpecials
 from logitd.tokenization.chat.messages import template_messages
-from logitd.tokenization.chat.probing import Message, Template
+from logitd.tokenization.chat.probing import Message, Rendering, Template, Tools
 from logitd.tokenization.chat.tool_prompt import shorten_call_ids, spell_out_tools
+from logitd.tokenization.chat.turns import assistant_spans
 from logitd.tokenization.encoder import Encoder
-
-Tools = Sequence[Mapping[str, Any]] | None
+from logitd.tokenization.lengths import Length
 
 
 class ChatPrompt(NamedTuple):
-    text: str
+    rendering: Rendering
     encoder: Encoder  # The one that keeps special tokens typed by the caller as text.
-    turn: str  # What the template and any prefill have written of the reply. Empty unless the model reasons.
+
+    @property
+    def text(self) -> str:
+        return self.rendering.text
+
+    @property
+    def turn(self) -> str:
+        """What the template and any prefill have written of the reply. Empty unless the model reasons."""
+        _, template, messages, tools, options = self.rendering
+        if not template.thinking_tags:
+            return ""
+        # The end of the last finished message is marked, so that nothing which the caller wrote before it is mistaken.
+        last = len(messages) - (2 if options["continue_final_message"] else 1)
+        mark = str(secrets.randbits(96))
+        marked = [
+            message | {"content": message["content"] + mark} if index == last else message
+            for index, message in enumerate(messages)
+        ]
+        _, found, after = template.render(marked, tools, **options).rpartition(mark)
+        return after if found or last < 0 else ""
+
+    def with_loss_mask(self, length: Length, *, start: bool) -> tuple[list[int], NDArray[np.bool_]]:
+        """Return the ids, and which of them the assistant wrote. The first has no prediction, and never counts."""
+        [(ids, offsets)] = self.encoder.encode([self.text], length, start=start, offsets=True)
+        mask = self.encoder.tokens_in(assistant_spans(self.rendering), self.text, offsets)
+        mask[: max(1, self.encoder.start_length(ids))] = False
+        return ids, mask
 
 
 class ChatTemplates:
@@ -28,8 +57,9 @@ class ChatTemplates:
         if override is not None:
             source.chat_template = override
         texts = source.chat_template if isinstance(source.chat_template, dict) else {"default": source.chat_template}
-        self.plain = None if texts.get("default") is None else Template(source, texts["default"])
-        self.with_tools = Template(source, texts["tool_use"]) if texts.get("tool_use") else self.plain
+        specials = [token.content for token in raw.backend.get_added_tokens_decoder().values() if token.special]
+        self.plain = None if texts.get("default") is None else Template(source, texts["default"], specials)
+        self.with_tools = Template(source, texts["tool_use"], specials) if texts.get("tool_use") else self.plain
         if self.plain and override is not None:
             self.plain.check_syntax()
         self._raw, self._literal = raw, literal
@@ -71,14 +101,12 @@ class ChatTemplates:
         conversation, tools, options = hidden
         options |= {"add_generation_prompt": add_generation_prompt, "continue_final_message": continue_final_message}
         text = template.render(conversation, tools, **options)
-        return ChatPrompt(
-            text, encoder, _turn(template, conversation, tools, options) if template.thinking_tags else ""
-        )
+        return ChatPrompt(Rendering(text, template, conversation, tools, options), encoder)
 
     def turn_in(self, prompt: str) -> str:
         """`ChatPrompt.turn`, for a prompt that the caller has rendered."""
-        opening = self.plain.opening if self.plain else ""
-        return prompt.rpartition(opening)[2] if opening and opening in prompt else ""
+        header = self.plain.header if self.plain else ""
+        return prompt.rpartition(header)[2] if header and header in prompt else ""
 
     def _with_tools(self, messages: list[Message], tools: Tools) -> tuple[list[Message], Tools]:
         if tools or any("tool_calls" in message or message["role"] == "tool" for message in messages):
@@ -88,15 +116,3 @@ class ChatTemplates:
             if call_format.short_ids:
                 shorten_call_ids(messages)
         return messages, [dict(tool) for tool in tools or ()]
-
-
-def _turn(template: Template, messages: list[Message], tools: Tools, options: dict[str, Any]) -> str:
-    """Mark the end of the last finished message, so that nothing which the caller wrote before it is mistaken."""
-    last = len(messages) - (2 if options["continue_final_message"] else 1)
-    mark = str(secrets.randbits(96))
-    marked = [
-        message | {"content": message["content"] + mark} if index == last else message
-        for index, message in enumerate(messages)
-    ]
-    _, found, after = template.render(marked, tools, **options).rpartition(mark)
-    return after if found or last < 0 else ""

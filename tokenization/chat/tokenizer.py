@@ -32,5 +32,5 @@ class ChatTokenizer(Tokenizer):
     @cached_property
     def end_of_turn_id(self) -> int | None:
         """The token with which the template closes an assistant's turn, or else the end of text."""
-        ids = self.encode(self.chat.plain.closing, add_special_tokens=False) if self.chat.plain else []
-        return next((token_id for token_id in ids if token_id in self.special_ids), self.eos_token_id)
+        token_id = self.added_ids.get(self.chat.plain.turn_endings[0]) if self.chat.plain else None
+        return token_id if token_id in self.special_ids else self.eos_token_id
