@@ -9,9 +9,10 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from logitd.server.failures import HttpError, as_http_error
+from logitd.server.page import PAGE_PATHS
 from logitd.server.settings import ServerSettings
 
-OPEN_PATHS = ("/", "/health")
+OPEN_PATHS = ("/health", *PAGE_PATHS)
 _REQUEST_ID = re.compile(r"[ -~]{1,256}")
 _HOST = re.compile(r"(?:\[(?P<ipv6>.+)\]|(?P<name>[^:]+))(?::\d*)?")
 

@@ -1,14 +1,14 @@
 """The routes that do not run the model: the page, health, metrics and the tokenizer."""
 
-from importlib.resources import files
 from typing import Any
 
-from fastapi.responses import HTMLResponse, Response
+from fastapi import HTTPException, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from logitd.errors import InvalidRequestError
 from logitd.server import schemas
 from logitd.server.bodies import DetokenizeBody, TokenizeBody
+from logitd.server.page import PAGE_PATHS, page_file
 from logitd.server.routes.router import Router
 from logitd.tokenization.lengths import Length
 
@@ -23,7 +23,13 @@ def add_info_routes(router: Router) -> None:
     @app.get("/", response_class=Response, responses={200: {"content": {"text/html": {}}}}, openapi_extra=_NO_KEY)
     def page() -> Response:
         """A page that shows a text's or a chat's logprobs."""
-        return HTMLResponse((files("logitd.server") / "static" / "index.html").read_bytes())
+        return page_file("/")
+
+    @app.get("/static/{name}", include_in_schema=False)
+    def page_part(name: str) -> Response:
+        if (path := f"/static/{name}") not in PAGE_PATHS:
+            raise HTTPException(404)
+        return page_file(path)
 
     @app.head("/health", include_in_schema=False)
     @app.get("/health", openapi_extra=_NO_KEY)

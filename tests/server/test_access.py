@@ -20,12 +20,12 @@ def test_no_route_escapes_the_key(guarded, stranger):
         *({"authorization": value} for value in ("Bearer", "Bearer first", "first-key", "Basic first-key")),
         *({"host": value} for value in ("x/health?", "x/health#", "localhost/?")),
     ]
-    for path in {*paths, "/openapi.json", "/health/", "/v1/models/", "/unknown"} - set(OPEN_PATHS):
+    for path in {*paths, "/openapi.json", "/health/", "/v1/models/", "/unknown", "/static/x"} - set(OPEN_PATHS):
         for method in ("GET", "POST", "OPTIONS"):
             for headers in attempts:
                 reply = stranger.request(method, path, headers=headers)
                 assert (reply.status_code, reply.json()["error"]["code"]) == (401, "invalid_api_key")
-    assert [stranger.get(path).status_code for path in OPEN_PATHS] == [200, 200]
+    assert {stranger.get(path).status_code for path in OPEN_PATHS} == {200}
 
 
 def test_each_key_has_its_own_cache(stranger):
