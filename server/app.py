@@ -8,6 +8,7 @@ from logitd.frontend.frontend import Frontend
 from logitd.server import schemas
 from logitd.server.access import Gate
 from logitd.server.failures import HttpError
+from logitd.server.responses.chat_form import NO_STATE
 from logitd.server.routes.inference import add_inference_routes
 from logitd.server.routes.info import add_info_routes
 from logitd.server.routes.router import Router
@@ -32,7 +33,7 @@ def create_app(frontend: Frontend, settings: ServerSettings) -> FastAPI:
     @app.exception_handler(HTTPException)
     async def no_such_route(request: Request, error: HTTPException) -> Response:
         path = request.scope["path"]
-        hint = "; start with --enable-weight-updates DIR" if error.status_code == 404 and path in WEIGHT_PATHS else ""
+        hint = _why_missing(path) if error.status_code == 404 else ""
         message = f"{request.method} {path:.200}: {error.detail}{hint}"
         return HttpError(error.status_code, message).response(error.headers)
 
@@ -47,3 +48,9 @@ def create_app(frontend: Frontend, settings: ServerSettings) -> FastAPI:
             expose_headers=["x-request-id", "retry-after"],
         )
     return app
+
+
+def _why_missing(path: str) -> str:
+    if path in WEIGHT_PATHS:
+        return "; start with --enable-weight-updates DIR"
+    return f"; this route {NO_STATE}" if path.startswith(("/v1/responses/resp", "/v1/conversations")) else ""

@@ -66,9 +66,10 @@ class Exchange(Response):
         # Only the plain fields go on: the traceback would keep the job's arrays alive.
         failure = failure and HttpError(failure.status, str(failure), failure.param, failure.code)
         self._report.finished(self._reply, failure)
+        ending = self._reply.stream_ending(failure) if failure and isinstance(self._reply, GenerationReply) else b""
         self._reply = self._interruption = None
         if failure:
-            await self._transport.send_failure(failure)
+            await self._transport.send_failure(failure, ending)
 
     def interrupt(self, error: Exception) -> None:
         """End the exchange with this error, wherever it is waiting."""
@@ -162,18 +163,14 @@ class Exchange(Response):
 
     async def _stream(self, reply: Reply) -> None:
         assert isinstance(reply, GenerationReply)
-
-        def read() -> Document:
-            return Document(*reply.chunks(), prefix=b"data: ", suffix=b"\n\n")
-
         await self._transport.open_stream()
         done = False
         while not done:
             await self._progress.wait()
             self._progress.clear()
             done = reply.job.done
-            await self._transport.send_events(await self._read(reply, read))
-        await self._transport.close_stream()
+            await self._transport.send_events(await self._read(reply, reply.stream_events))
+        await self._transport.close_stream(reply.stream_ending(None))
 
     async def _offload(self, work: Callable[[], T]) -> T:
         return await self._loop.run_in_executor(self._service.writers, work)

@@ -22,11 +22,13 @@ class HttpError(LogitdError):
         super().__init__(message)
         self.status, self.param, self.code = status, param, code
 
-    def json(self) -> bytes:
+    def fields(self) -> dict[str, str | None]:
         kind = _TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")
-        error = {"message": str(self), "type": kind, "param": self.param, "code": self.code}
+        return {"message": str(self), "type": kind, "param": self.param, "code": self.code}
+
+    def json(self) -> bytes:
         # A message may quote the caller's lone surrogate, which orjson refuses.
-        return json.dumps({"error": error}, separators=(",", ":")).encode()
+        return json.dumps({"error": self.fields()}, separators=(",", ":")).encode()
 
     def response(self, headers: Mapping[str, str] | None = None) -> Response:
         return Response(self.json(), self.status, headers or _HEADERS.get(self.status), "application/json")

@@ -22,7 +22,8 @@ _LONGEST_TEXT, _MOST_TEXTS = 2048, 16  # At level 2.
 _UNSAFE = re.compile("[\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 # Named one by one, so that no field that holds a caller's text is logged by accident.
 _PARAMETERS = {
-    *("n", "max_tokens", "max_completion_tokens", "min_tokens", "truncate_prompt_tokens", "ignore_eos", "seed"),
+    *("max_tokens", "max_completion_tokens", "max_output_tokens", "min_tokens"),
+    *("n", "truncate_prompt_tokens", "ignore_eos", "seed"),
     *("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "frequency_penalty", "presence_penalty"),
     *("logprobs", "top_logprobs", "prompt_logprobs", "logprobs_mode", "logprobs_format", "echo", "return_entropy"),
     *("temp_scaled_logprobs", "top_p_normalized_logprobs", "include_logprobs_decode_token", "score_end_token"),

@@ -4,6 +4,7 @@ import time
 from abc import ABC, abstractmethod
 from typing import ClassVar
 
+from logitd.encoding.document import Document
 from logitd.encoding.logprobs import Json, LogprobWriter
 from logitd.encoding.rows import TokenTable
 from logitd.encoding.scoring import score_reply, usage
@@ -15,6 +16,7 @@ from logitd.frontend.outputs import CompletionOutput, Logprobs
 from logitd.frontend.params import GenerationParams
 from logitd.frontend.scoring import Scoring
 from logitd.server.bodies import StreamableBody
+from logitd.server.failures import HttpError
 
 _REPEATED_TOKEN_BYTES = 40
 
@@ -58,19 +60,14 @@ class ScoreReply(Reply):
 
 
 class GenerationReply(Reply):
-    object_name: ClassVar[str]
-    chunk_name: ClassVar[str]
-
     def __init__(
         self, generation: Generation, body: StreamableBody, params: GenerationParams, table: TokenTable
     ) -> None:
         super().__init__(generation, body)
         self.streamed = body.stream
-        self.head["object"] = self.chunk_name if body.stream else self.object_name
         self.texts = [[] for _ in range(generation.n_choices)]
         self.finish_reasons = [None] * generation.n_choices
         self._generation = generation
-        self._options = body.stream_options
         self._with_ids: bool = getattr(body, "return_token_ids", False)
         self._writer = LogprobWriter(
             table,
@@ -82,20 +79,56 @@ class GenerationReply(Reply):
         )
         if params.echo or self._with_ids:
             self._repeated_tokens = generation.prompt_tokens * params.n
-        self._tokens = self._weights_seen = 0
+        self._weights_seen = 0
+
+    @abstractmethod
+    def stream_events(self) -> Document:
+        """Return the events for all that is new since the last call."""
+
+    @abstractmethod
+    def stream_ending(self, failure: HttpError | None) -> bytes:
+        """Return a stream's last bytes."""
+
+    def _read(self) -> list[CompletionOutput]:
+        outputs = self._generation.read()
+        if self._weights_seen != (seen := len(self.job.weights)):
+            self._weights_seen, self.head["system_fingerprint"] = seen, self.job.fingerprint
+        for output in outputs:
+            texts = self.texts[output.index]
+            texts.append(output.reasoning + output.text)
+            texts += [(call.name or "") + call.arguments for call in output.tool_calls]
+            self.finish_reasons[output.index] = output.finish_reason
+        return outputs
+
+    def _prompt_ids(self, output: CompletionOutput) -> list[int]:
+        return self._generation.prompt_of(output).token_ids
+
+
+class ChoicesReply(GenerationReply):
+    """A reply with a list of `choices`, which a stream sends in chunks of the same shape."""
+
+    object_name: ClassVar[str]
+    chunk_name: ClassVar[str]
+
+    def __init__(
+        self, generation: Generation, body: StreamableBody, params: GenerationParams, table: TokenTable
+    ) -> None:
+        super().__init__(generation, body, params, table)
+        self.head["object"] = self.chunk_name if body.stream else self.object_name
+        self._options = body.stream_options
+        self._tokens = 0
         self._unfinished = generation.n_choices
 
     def whole(self) -> Json:
         outputs = self._read()
-        for output in outputs:
-            self._note(output)
-        return {**self.head, **self._whole(outputs), "usage": usage(self.job, self._tokens)}
+        tokens = sum(len(output.token_ids) for output in outputs)
+        return {**self.head, **self._whole(outputs), "usage": usage(self.job, tokens)}
 
-    def chunks(self) -> list[Json]:
-        """Return the chunks for all that is new since the last call."""
+    def stream_events(self) -> Document:
         chunks = []
         for output in self._read():
-            self._note(output)
+            self._tokens += len(output.token_ids)
+            self._unfinished -= bool(output.finish_reason)
             for fields in self._chunks(output):
                 chunk = {**self.head, **fields}
                 if self._options.continuous_usage_stats:
@@ -105,7 +138,10 @@ class GenerationReply(Reply):
                 chunks.append(chunk)
             if not self._unfinished and self._options.include_usage:
                 chunks.append({**self.head, "choices": [], "usage": usage(self.job, self._tokens)})
-        return chunks
+        return Document(*chunks, prefix=b"data: ", suffix=b"\n\n")
+
+    def stream_ending(self, failure: HttpError | None) -> bytes:
+        return (b"data: %b\n\n" % failure.json() if failure else b"") + b"data: [DONE]\n\n"
 
     @abstractmethod
     def _whole(self, outputs: list[CompletionOutput]) -> Json: ...
@@ -113,32 +149,13 @@ class GenerationReply(Reply):
     @abstractmethod
     def _chunks(self, output: CompletionOutput) -> list[Json]: ...
 
-    def _read(self) -> list[CompletionOutput]:
-        outputs = self._generation.read()
-        if self._weights_seen != (seen := len(self.job.weights)):
-            self._weights_seen, self.head["system_fingerprint"] = seen, self.job.fingerprint
-        return outputs
-
     def _prompt_logprobs(self, output: CompletionOutput) -> object:
         return self._writer.prompt(_rows(self._generation.prompt_logprobs(output)))
-
-    def _prompt_ids(self, output: CompletionOutput) -> list[int]:
-        return self._generation.prompt_of(output).token_ids
-
-    def _note(self, output: CompletionOutput) -> None:
-        self._tokens += len(output.token_ids)
-        texts = self.texts[output.index]
-        texts.append(output.reasoning + output.text)
-        for call in output.tool_calls:
-            texts.append((call.name or "") + call.arguments)
-        if output.finish_reason:
-            self.finish_reasons[output.index] = output.finish_reason
-            self._unfinished -= 1
 
     def _choice(self, output: CompletionOutput, **fields: object) -> Json:
         fields.update(index=output.index, finish_reason=output.finish_reason, stop_reason=output.stop_reason)
         if output.finish_reason and self._weights_seen > 1:
-            fields["weight_versions"] = _weight_versions(output)
+            fields["weight_versions"] = weight_versions(output)
         return fields
 
 
@@ -146,7 +163,7 @@ def _rows(logprobs: Logprobs | None) -> ScoreRows | None:
     return None if logprobs is None else logprobs.rows
 
 
-def _weight_versions(output: CompletionOutput) -> list[Json]:
+def weight_versions(output: CompletionOutput) -> list[Json]:
     return [{"first_token": first, "version": version} for first, version in output.weight_versions]
 
 
@@ -154,7 +171,7 @@ def _empty_choice(output: CompletionOutput, **fields: object) -> Json:
     return {"index": output.index, "logprobs": None, "finish_reason": None, "stop_reason": None, **fields}
 
 
-class CompletionReply(GenerationReply):
+class CompletionReply(ChoicesReply):
     id_prefix = "cmpl"
     object_name = chunk_name = "text_completion"
 
@@ -184,7 +201,7 @@ class CompletionReply(GenerationReply):
         return fields
 
 
-class ChatReply(GenerationReply):
+class ChatReply(ChoicesReply):
     id_prefix = "chatcmpl"
     object_name, chunk_name = "chat.completion", "chat.completion.chunk"
 
@@ -242,7 +259,7 @@ class ChatReply(GenerationReply):
         return said
 
 
-class GenerateReply(GenerationReply):
+class GenerateReply(ChoicesReply):
     """Ids in and ids out, for training loops."""
 
     id_prefix = "generate"
@@ -260,7 +277,7 @@ class GenerateReply(GenerationReply):
             )
             choices.append(self._choice(output, token_ids=output.token_ids, logprobs=logprobs))
             if output.finish_reason:
-                choices[-1]["weight_versions"] = _weight_versions(output)
+                choices[-1]["weight_versions"] = weight_versions(output)
         prompt_ids = {"prompt_token_ids": self._prompt_ids(outputs[0])} if self._with_ids and outputs[0].first else {}
         return {"choices": choices, "prompt_logprobs": self._prompt_logprobs(outputs[0]), **prompt_ids}
 

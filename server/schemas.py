@@ -161,6 +161,72 @@ class Generated(Envelope):
     prompt_token_ids: list[int] | None = None
 
 
+ItemStatus = Literal["completed", "incomplete"]
+
+
+class OutputText(BaseModel):
+    type: Literal["output_text"]
+    text: str
+    annotations: list[Any]
+    logprobs: list[Entry]
+
+
+class MessageItem(BaseModel):
+    type: Literal["message"]
+    id: str
+    status: ItemStatus
+    role: Literal["assistant"]
+    content: list[OutputText]
+
+
+class ReasoningText(BaseModel):
+    type: Literal["reasoning_text"]
+    text: str
+
+
+class ReasoningItem(BaseModel):
+    type: Literal["reasoning"]
+    id: str
+    status: ItemStatus
+    summary: list[Any]
+    content: list[ReasoningText]
+    encrypted_content: str | None = None
+    logprobs: list[Entry] | None = None
+
+
+class CallItem(Function):
+    type: Literal["function_call"]
+    id: str
+    status: ItemStatus
+    call_id: str
+    logprobs: list[Entry] | None = None
+
+
+class ResponseUsage(BaseModel):
+    input_tokens: int
+    input_tokens_details: dict[str, int]
+    output_tokens: int
+    output_tokens_details: dict[str, int]
+    total_tokens: int
+
+
+class Response(BaseModel):
+    """It also repeats the request's settings, as OpenAI's does."""
+
+    id: str
+    object: Literal["response"]
+    created_at: int
+    model: str
+    system_fingerprint: str
+    status: ItemStatus
+    incomplete_details: dict[str, str] | None
+    output: list[ReasoningItem | MessageItem | CallItem]
+    usage: ResponseUsage
+    prompt_token_ids: list[int] | None = None
+    token_ids: list[int] | None = None
+    weight_versions: list[WeightVersion] | None = None
+
+
 class Score(Columns):
     logprob: float
     probability: float

@@ -19,7 +19,6 @@ _EVENTS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
-_DONE = b"data: [DONE]\n\n"
 
 
 class Transport:
@@ -77,17 +76,17 @@ class Transport:
             await self._write_pieces(iter(events))
             self._mid_document = False
 
-    async def close_stream(self) -> None:
-        await self._write(_DONE, more=False)
+    async def close_stream(self, ending: bytes) -> None:
+        await self._write(ending, more=False)
 
-    async def send_failure(self, failure: HttpError) -> None:
+    async def send_failure(self, failure: HttpError, stream_ending: bytes) -> None:
         """In the middle of a document nothing can be said, and the connection is just dropped."""
         if not self._started:
             await failure.response()(self._scope, self._receive, self._send)
         elif not self._mid_document:
             with suppress(TimeoutError):
                 async with asyncio.timeout(self._settings.client_timeout):
-                    await self._write(b"data: " + failure.json() + b"\n\n" + _DONE, more=False)
+                    await self.close_stream(stream_ending)
 
     async def _send_head(self, headers: list[tuple[bytes, bytes]]) -> None:
         await self._send({"type": "http.response.start", "status": 200, "headers": headers})

@@ -6,6 +6,8 @@ from logitd.frontend.open_params import ScoreBody
 from logitd.server import schemas
 from logitd.server.bodies import ChatBody, CompletionBody, GenerateBody
 from logitd.server.replies import ChatReply, CompletionReply, GenerateReply, Reply, ScoreReply
+from logitd.server.responses.body import ResponsesBody
+from logitd.server.responses.reply import ResponsesReply
 from logitd.server.routes.router import Router
 
 
@@ -26,6 +28,11 @@ def add_inference_routes(router: Router) -> None:
             raise InvalidRequestError(message, "logprobs_format")
         generation = frontend.chat(body.messages, body, prompt_token_ids=body.prompt_token_ids)
         return ChatReply(generation, body, body, table)
+
+    @router.post("/v1/responses", ResponsesBody, schemas.Response)
+    def respond(body: ResponsesBody) -> Reply:
+        """Answer a conversation in the form of OpenAI's Responses API. Nothing is stored."""
+        return ResponsesReply(body.as_chat(frontend), body, table, frontend.tokenizer)
 
     @router.post("/v1/logprobs", ScoreBody, schemas.Scores)
     def score(body: ScoreBody) -> Reply:

@@ -1,4 +1,4 @@
-"""Three servers that the tests share. A test leaves its server idle and unpaused."""
+"""The servers that the tests share. A test leaves its server idle and unpaused."""
 
 import json
 import shutil
@@ -8,6 +8,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers, processors
 
 from tests.support.models import SMOL, tiny_model
 from tests.support.server import FAULTS, Server
+from tests.support.tokenizers import PIECES_VOCAB_SIZE, TEMPLATES, pieces_folder
 
 
 @pytest.fixture(scope="session")
@@ -25,6 +26,18 @@ def server(log_dir):
 @pytest.fixture(scope="session")
 def smol():
     with Server(SMOL) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def thinker(tmp_path_factory):
+    """A random model with a SentencePiece-style tokenizer, whose template knows reasoning and Hermes calls."""
+    folder = tmp_path_factory.mktemp("thinker")
+    for source in (tiny_model(vocab_size=PIECES_VOCAB_SIZE), pieces_folder()):
+        shutil.copytree(source, folder, dirs_exist_ok=True)
+    shows_earlier_reasoning = TEMPLATES["thinking"].replace("{% else %}", "{% else %}{{ m.reasoning }}")
+    (folder / "chat_template.jinja").write_text(shows_earlier_reasoning)
+    with Server(folder) as server:
         yield server
 
 

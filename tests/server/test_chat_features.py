@@ -3,16 +3,14 @@
 import json
 import math
 import re
-import shutil
 from typing import Annotated, Literal
 
 import openai
 import pytest
 from pydantic import BaseModel, Field
 
-from tests.support.models import tiny_model
-from tests.support.server import Server, events
-from tests.support.tokenizers import PIECES_VOCAB_SIZE, TEMPLATES, WEATHER, pieces_folder, pieces_tokenizer
+from tests.support.server import events
+from tests.support.tokenizers import WEATHER, pieces_tokenizer
 
 CHAT = "/v1/chat/completions"
 QUESTION = [{"role": "user", "content": "What is the weather in Oslo?"}]
@@ -30,17 +28,6 @@ class Person(BaseModel):
     age: Annotated[int, Field(ge=0, le=120)]
     pets: Annotated[list[Pet], Field(min_length=1, max_length=2)]
     city: Short | None
-
-
-@pytest.fixture(scope="module")
-def thinker(tmp_path_factory):
-    """A random model with a SentencePiece-style tokenizer, whose template knows reasoning and Hermes calls."""
-    folder = tmp_path_factory.mktemp("thinker")
-    for source in (tiny_model(vocab_size=PIECES_VOCAB_SIZE), pieces_folder()):
-        shutil.copytree(source, folder, dirs_exist_ok=True)
-    (folder / "chat_template.jinja").write_text(TEMPLATES["thinking"])
-    with Server(folder) as server:
-        yield server
 
 
 def streamed(server, **body):
