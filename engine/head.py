@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from logitd.engine.backends.base import Backend, Summary
-from logitd.engine.models.base import Model
+from logitd.engine.models.decoder import Decoder
 from logitd.engine.scores import ScoreRows, ScoreSpec
 from logitd.engine.sizes import ceildiv
 from logitd.engine.step import Controls, Draws, Edit, HeadResult, HeadRows, Ints, RowEdits, StepResult
@@ -24,7 +24,7 @@ _LARGEST = torch.finfo(torch.float32).max
 
 
 class Head:
-    def __init__(self, backend: Backend, model: Model, seats: int) -> None:
+    def __init__(self, backend: Backend, model: Decoder, seats: int) -> None:
         self.chunk_rows = max(1, backend.head_chunk_bytes // (4 * model.vocab_size))
         self.last_draws = backend.empty(seats, dtype=torch.int32).zero_()  # The next step reads its inputs here.
         self._backend = backend

@@ -7,10 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from logitd.engine.backends.base import Backend, Batch
+from logitd.engine.backends.base import Backend
+from logitd.engine.backends.layers import Batch
 from logitd.engine.head import Head
 from logitd.engine.key_offsets import with_key_offsets
-from logitd.engine.models.base import Model
+from logitd.engine.models.decoder import Decoder
 from logitd.engine.step import Ints, Step, StepResult
 
 # The rows of the input buffer, in the order of `Batch`'s fields.
@@ -18,17 +19,17 @@ TOKEN, POSITION, SLOT, SEAT, TILE_START, TILE_SIZE = range(6)
 
 
 class Runner:
-    def __init__(self, backend: Backend, model: Model, *, seats: int, max_rows: int) -> None:
+    def __init__(self, backend: Backend, model: Decoder, *, seats: int, max_rows: int) -> None:
         self.backend = backend
         self.head = Head(backend, model, seats)
         self.model = model
         self.layers = with_key_offsets(model.attention, backend)
-        self._tile_rows = min(backend.tile_rows(layer.heads // layer.kv_heads) for layer in model.attention)
+        self._tile_rows = min(map(backend.tile_rows, model.attention))
         self._inputs = backend.empty(6 * max_rows, dtype=torch.int32)
         self._seats, self._max_rows = seats, max_rows
         self.allocate(0)
         # The back end chooses the caches' form, so it is read from the padding slot.
-        self.slot_bytes = sum(cache.nbytes for cache in (*self._caches, self._hidden_cache))
+        self.slot_bytes = sum(cache.nbytes for cache in (*set(self._caches), self._hidden_cache))
 
     def slots_in(self, memory: int, draft: "Runner | None") -> int:
         """How many slots fit in this many bytes, with the table that lists them and a draft model's share."""
@@ -39,13 +40,13 @@ class Runner:
         """Make the caches, with the padding slot besides. Final hidden states are kept too: they answer any later k."""
         backend, model = self.backend, self.model
         self._replays: dict[int, Callable[[], object]] = {}
-        self._caches = [backend.new_cache(slots + 1, layer.kv_heads, layer.head_dim) for layer in model.attention]
+        self._caches = backend.new_caches(slots + 1, model.attention)
         self._hidden_cache = backend.empty(slots + 1, model.hidden_size, dtype=backend.activation_dtype)
         longest = min(model.max_model_len, max(slots, self._max_rows))  # No sequence outgrows the cache.
         self._slot_table = backend.empty(self._seats, longest, dtype=torch.int32)
 
     def bucket(self, rows: int) -> int | None:
-        bucket = self.backend.bucket(rows) if self.model.capturable else None
+        bucket = self.backend.bucket(rows)
         return bucket and min(bucket, self._max_rows)
 
     def launch(self, step: Step) -> Callable[[], StepResult]:

@@ -1,6 +1,5 @@
 """From settings to a warm runner: picks the back end, loads the model and sizes the cache."""
 
-import math
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -13,10 +12,11 @@ from logitd.engine.backends.base import Backend
 from logitd.engine.config import EngineConfig
 from logitd.engine.drafting import Drafter
 from logitd.engine.key_offsets import measure_key_offsets
-from logitd.engine.models.base import Model
 from logitd.engine.models.checkpoint import locate
-from logitd.engine.models.loading import load_model, read_config, weight_dtype
-from logitd.engine.models.rotary import context_limit
+from logitd.engine.models.decoder import Decoder
+from logitd.engine.models.families import describe
+from logitd.engine.models.loading import check_room, load_model, read_config, weight_dtype
+from logitd.engine.models.spec import Experts, Spec
 from logitd.engine.progress import Progress
 from logitd.engine.runner import Runner
 from logitd.engine.scheduling.capacity import Capacity
@@ -55,18 +55,23 @@ class Started(NamedTuple):
 
 def start(settings: EngineConfig, folder: Path, backend_factory: BackendFactory) -> Started:
     config = read_config(folder, settings.model)
+    spec = describe(config, settings.model)
     backend = backend_factory(_device(settings.device), weight_dtype(settings, config))
     backend.quantization = settings.quantization
     seats = settings.max_num_seqs or backend.default_sequences
     rows = settings.max_num_batched_tokens or backend.default_batched_tokens
     try:
         backend.settle()
-        model, record = load_model(settings, config, folder, backend, rows)
+        check_room(settings.model, spec, backend)
+        model, record = load_model(settings, spec, folder, backend, rows)
         runner = Runner(backend, model, seats=seats, max_rows=rows)
         draft = _draft_runner(settings, runner, seats, rows)
         runners = [runner, draft] if draft else [runner]
         for layer in {
-            (layer.heads, layer.head_dim, layer.window): layer for one in runners for layer in one.layers
+            (layer.heads, layer.head_dim, layer.window): layer
+            for one in runners
+            for layer in one.layers
+            if layer.keys_from is None
         }.values():
             backend.verify(layer)
         if draft:
@@ -87,12 +92,11 @@ def start(settings: EngineConfig, folder: Path, backend_factory: BackendFactory)
     entries = backend.head_chunk_bytes // 16
     capacity = Capacity(model.vocab_size, max_model_len, seats, slots, rows, entries, _long_context(model))
     drafter = Drafter(draft, runner) if draft else None
-    draft_model = (
-        DraftModel(drafter.guess, _weight_count(drafter.runner.model) / _weight_count(model)) if drafter else None
-    )
-    # Where rounding varies with the batch, guesses could change a reply.
-    guessing = settings.speculative_model != "none" and model.capturable
-    speculation = Speculation(backend.free_rows, draft_model) if guessing else None
+    draft_model = None
+    if drafter:
+        draft_model = DraftModel(drafter.guess, _used_weights(drafter.runner.model.spec) / _used_weights(spec))
+    guessing = settings.speculative_model != "none"
+    speculation = Speculation(_free_rows(spec, backend), draft_model) if guessing else None
     return Started(runner, weights, capacity, speculation, drafter)
 
 
@@ -120,23 +124,38 @@ def _warm_up(runner: Runner, rows: int) -> None:
 def _draft_runner(settings: EngineConfig, served: Runner, seats: int, rows: int) -> Runner | None:
     if settings.speculative_model in ("ngram", "none"):
         return None
-    if not served.model.capturable:
-        raise StartupError(f"A draft model could change the replies of {settings.model}. Drop --speculative-model.")
     name, longest = settings.speculative_model, served.model.max_model_len
     folder = locate(name, None, weights=settings.load_format != "dummy")
-    if (limit := context_limit(config := read_config(folder, name))) < longest:
+    spec = describe(read_config(folder, name), name)
+    if (limit := spec.max_positions) < longest:
         raise StartupError(f"The draft model {name} has only {limit} positions. Lower --max-model-len to that.")
     own = settings.model_copy(update={"model": name, "max_model_len": longest})
-    return Runner(served.backend, load_model(own, config, folder, served.backend, rows)[0], seats=seats, max_rows=rows)
+    check_room(name, spec, served.backend)
+    return Runner(served.backend, load_model(own, spec, folder, served.backend, rows)[0], seats=seats, max_rows=rows)
 
 
-def _weight_count(model: Model) -> int:
-    return sum(map(math.prod, model.shapes.values()))
+def _expert_weights(spec: Spec) -> list[tuple[int, float]]:
+    """For each layer of experts: all their weights, and the share of them that one row uses."""
+    return [
+        (sum(stack.rows * stack.inputs for stack in (block.up, block.down)), block.routing.picks / block.up.count)
+        for block in spec.all(Experts)
+    ]
 
 
-def _long_context(model: Model) -> int:
+def _used_weights(spec: Spec) -> int:
+    """By one row."""
+    return spec.weight_count - round(sum(weights * (1 - share) for weights, share in _expert_weights(spec)))
+
+
+def _free_rows(spec: Spec, backend: Backend) -> int:
+    """Another row also makes a step read the experts that no earlier one picked."""
+    newly_read = sum(weights * share * (1 - share) for weights, share in _expert_weights(spec)) / _used_weights(spec)
+    return max(1, round(1 / (1 / backend.free_rows + newly_read)))
+
+
+def _long_context(model: Decoder) -> int:
     """The position at which a row's attention costs as much as its matrix products."""
-    weights = _weight_count(model)
+    weights = _used_weights(model.spec)
     per_position = sum(2 * layer.heads * layer.head_dim for layer in model.attention if not layer.window)
     return max(_LEAST_LONG_CONTEXT, weights // per_position if per_position else model.max_model_len)
 

@@ -49,7 +49,7 @@ class ServedWeights:
 
     def replace(self, tensors: dict[str, Tensor], record: WeightRecord) -> WeightChange:
         rounded_away = record.rounded_away(self._record, self._runner.backend.as_served)
-        self._runner.model.load(tensors)
+        self._runner.model.parameters.load(tensors)
         self._adopt(record, self.id.version + 1)
         return WeightChange(self.id, rounded_away)
 

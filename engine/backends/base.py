@@ -6,75 +6,24 @@ on the cached rows at earlier positions), never on the row count, its place in t
 Nothing saturates. A value that overflows its type becomes infinite or NaN, and so does all that is computed from it,
 up to the head, where its request fails.
 
-Tensors are 2-D with contiguous rows unless a shape is given, and indices are int32.
+Tensors are 2-D and contiguous unless a shape is given, and indices are int32. `accumulate` adds to a float32 `out`.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from logitd.engine.backends.quantization import GROUP, Quantized, quantize_int8
+from logitd.engine.backends.layers import NO_ACTIVATION, SILU, Attention, Batch, Groups, Linear, Norm, Router
+from logitd.engine.backends.quantization import GROUP, quantize_int8
 from logitd.engine.sizes import ceildiv
 from logitd.engine.step import Controls
 
 # Raise this with any change that alters a result's bits, and record the golden digests again.
 ARITHMETIC_VERSION = 4
-
-
-@dataclass(frozen=True)
-class Batch:
-    """One step's tokens, packed. A tile is a run of rows at consecutive positions of one sequence.
-
-    Padding rows belong to no tile, write to slot 0, which nothing reads, and may hold any value, NaN included.
-    """
-
-    token_ids: Tensor  # [rows]
-    positions: Tensor  # [rows]
-    slots: Tensor  # [rows] Where each row's key and value go.
-    seats: Tensor  # [rows] Each row's sequence, as a row of `slot_table`.
-    tile_starts: Tensor  # [tiles]
-    tile_sizes: Tensor  # [tiles] At most `Backend.tile_rows`; 0 for padding.
-    slot_table: Tensor  # [seats, max_model_len] The slot of each position.
-
-
-@dataclass(frozen=True)
-class Linear:
-    """A weight matrix in the layout of the back end that made it."""
-
-    out_features: int
-    in_features: int
-    gated: bool  # The matrix is `out_features` gate rows, then as many up rows; the result is silu(gate) * up.
-    weight: Tensor
-    bias: Tensor | None  # float32
-    scales: Tensor | None = None  # Where `weight` holds the codes of a `Quantized`.
-
-    def rows(self, indices: Tensor | slice = slice(None)) -> Tensor:
-        """The values of a matrix in the default layout."""
-        if self.scales is None:
-            return self.weight[indices]
-        return Quantized(self.weight[indices], self.scales[indices]).values(self.in_features)
-
-
-@dataclass(frozen=True)
-class Attention:
-    """One layer's attention settings."""
-
-    heads: int
-    kv_heads: int
-    head_dim: int
-    scale: float
-    window: int = 0  # A row sees this many positions, its own included; 0 is all.
-    softcap: float = 0.0  # Scaled scores become softcap * tanh(score / softcap); 0 is off.
-    rotary: Tensor | None = None  # float32 [positions, head_dim]: cosines, then sines. Pairs are (i, i + half).
-    query_norm: Tensor | None = None  # float32 [head_dim] RMS weights, applied per head before the rotation.
-    key_norm: Tensor | None = None
-    norm_eps: float = 0.0
-    key_offset: Tensor | None = None  # float32 [kv_heads, head_dim], taken off each key after the rotation.
 
 
 class Summary(NamedTuple):
@@ -116,13 +65,24 @@ class Backend(ABC):
 
     # Storage. Addresses never change once made, so captured steps survive a weight update.
 
-    def new_linear(self, out_features: int, in_features: int, *, bias: bool = False, gated: bool = False) -> Linear:
-        rows, offsets = out_features * (2 if gated else 1), self._new_bias(out_features, bias, gated)
+    def new_linear(
+        self, out_features: int, in_features: int, *, bias: bool = False, gated: bool = False, count: int = 1
+    ) -> Linear:
+        """A gated one starts with SiLU. A stack is filled one `member` at a time."""
+        weight, scales = self._new_matrices(out_features, in_features, gated, count)
+        offsets = self.empty(count * out_features * (2 if gated else 1)) if bias else None
+        return Linear(
+            out_features, in_features, gated, weight, offsets, scales, count, SILU if gated else NO_ACTIVATION
+        )
+
+    def _new_matrices(
+        self, out_features: int, in_features: int, gated: bool, count: int
+    ) -> tuple[Tensor, Tensor | None]:
+        rows = count * out_features * (2 if gated else 1)
         if not self.quantization:
-            return Linear(out_features, in_features, gated, self.empty(rows, in_features, dtype=self.dtype), offsets)
+            return self.empty(rows, in_features, dtype=self.dtype), None
         groups = ceildiv(in_features, GROUP)
-        codes = self.empty(rows, groups * GROUP, dtype=torch.int8)
-        return Linear(out_features, in_features, gated, codes, offsets, self.empty(rows, groups))
+        return self.empty(rows, groups * GROUP, dtype=torch.int8), self.empty(rows, groups)
 
     def load_linear(self, layer: Linear, weight: Tensor, bias: Tensor | None = None, *, first: int = 0) -> None:
         """Fill `layer` from row `first` on, from [rows, in_features] and [rows] of any float type, on any device."""
@@ -144,12 +104,16 @@ class Backend(ABC):
         self.embed(table, torch.arange(len(matrix), dtype=torch.int32, device=self.device), out)
         return out.cpu()
 
-    def _new_bias(self, out_features: int, wanted: bool, gated: bool) -> Tensor | None:
-        return self.empty(out_features * (2 if gated else 1)) if wanted else None
-
-    def new_cache(self, slots: int, kv_heads: int, head_dim: int) -> Tensor:
+    def new_cache(self, slots: int, layer: Attention) -> Tensor:
         """One layer's keys and values, in a layout that only this back end reads. It starts uninitialised."""
-        return self.empty(kv_heads, slots, 2, head_dim, dtype=self.cache_dtype)
+        return self.empty(layer.kv_heads, slots, 1 if layer.latent else 2, layer.head_dim, dtype=self.cache_dtype)
+
+    def new_caches(self, slots: int, layers: list[Attention]) -> list[Tensor]:
+        """One for each layer. A layer that reads another's keys gets that one's."""
+        caches: list[Tensor] = []
+        for layer in layers:
+            caches.append(self.new_cache(slots, layer) if layer.keys_from is None else caches[layer.keys_from])
+        return caches
 
     def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)
@@ -161,20 +125,44 @@ class Backend(ABC):
         """Copy rows of the table's matrix into float32 `out`."""
 
     @abstractmethod
-    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor) -> None:
-        """From float32 `x` and `weight` to `activation_dtype`."""
+    def norm(self, x: Tensor, layer: Norm, out: Tensor, *, accumulate: bool = False) -> None:
+        """`x` is float32. It and `out` may be some columns of a tensor, and may be the same."""
 
     @abstractmethod
-    def linear(self, x: Tensor, layer: Linear, out: Tensor, *, accumulate: bool = False) -> None:
-        """`out` is float32, or `activation_dtype` for a gated layer. `accumulate` adds to what it holds."""
+    def multiply(self, x: Tensor, by: Tensor | float, out: Tensor, *, accumulate: bool = False) -> None:
+        """Value by value, with one row or one column of `by` standing for all. Columns and overlap are as in `norm`."""
+
+    @abstractmethod
+    def linear(
+        self, x: Tensor, layer: Linear, out: Tensor, *, accumulate: bool = False, groups: Groups | None = None
+    ) -> None:
+        """`x` is `activation_dtype`, and `out` that or float32.
+
+        A stack needs `groups`. `out` then has a row for each product, and each row of `x` serves an equal run of them.
+        """
+
+    @abstractmethod
+    def route(self, logits: Tensor, router: Router, chosen: Tensor, shares: Tensor) -> None:
+        """From float32 [rows, experts] to each row's experts, best first, and their float32 shares: [rows, picks].
+
+        The indices are those of experts whatever the logits hold.
+        """
+
+    @abstractmethod
+    def group(self, chosen: Tensor, groups: Groups) -> None:
+        """Sort products stably by their matrices, which `chosen` lists in any shape."""
+
+    @abstractmethod
+    def mix(self, results: Tensor, shares: Tensor, out: Tensor, *, accumulate: bool = False) -> None:
+        """Sum each row's float32 `results` [rows * picks, width], times their shares, from first to last."""
 
     @abstractmethod
     def attend(self, qkv: Tensor, layer: Attention, cache: Tensor, batch: Batch, out: Tensor) -> None:
         """Normalise and rotate, write every row's key and value, and only then attend causally.
 
         The order matters: a row may read slots that another sequence's rows fill in this same call.
-        `qkv` is float32 [rows, (heads + 2 * kv_heads) * head_dim] and may be overwritten.
-        `out` is `activation_dtype` [rows, heads * head_dim].
+        `qkv` is float32 [rows, sum(qkv_heads) * head_dim] and may be overwritten.
+        `out` is `activation_dtype` [rows, heads * value_dim].
         """
 
     # The head's operations, on float32 logits [rows, V] that may hold -inf. Only `ban` changes the logits.
@@ -207,7 +195,7 @@ class Backend(ABC):
     def settle(self) -> None:  # noqa: B027
         """Called once on the thread that will run the steps, after the weights are loaded."""
 
-    def tile_rows(self, heads_per_kv_head: int) -> int:
+    def tile_rows(self, layer: Attention) -> int:
         """The most rows in one attention tile."""
         return 64
 
@@ -230,6 +218,10 @@ class Backend(ABC):
     def fence(self) -> Callable[[], object]:
         """Return a call that blocks until all work issued so far has finished."""
         return lambda: None
+
+    @abstractmethod
+    def free_memory(self) -> int:
+        """The bytes that the device has left."""
 
     @abstractmethod
     def cache_budget(self, worst_step: Callable[[], object], utilization: float) -> int:

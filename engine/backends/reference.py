@@ -1,12 +1,14 @@
 """The back-end interface in plain torch: the definition that the tuned kernels are checked against."""
 
 from collections.abc import Callable
+from itertools import pairwise
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear, rms_norm, silu
+from torch.nn.functional import gelu, linear, rms_norm, silu
 
-from logitd.engine.backends.base import Attention, Backend, Batch, Linear, Summary
+from logitd.engine.backends.base import Backend, Summary
+from logitd.engine.backends.layers import Activation, Attention, Batch, Groups, Linear, Norm, Router
 from logitd.engine.step import Controls
 
 
@@ -16,26 +18,68 @@ class ReferenceBackend(Backend):
     def embed(self, table: Linear, token_ids: Tensor, out: Tensor) -> None:
         out.copy_(table.rows(token_ids))
 
-    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor) -> None:
-        out.copy_(rms_norm(x.double(), weight.shape, weight.double(), eps))
+    def norm(self, x: Tensor, layer: Norm, out: Tensor, *, accumulate: bool = False) -> None:
+        runs = x.double().unflatten(1, (-1, layer.width))
+        if layer.centered:
+            runs = runs - runs.mean(2, keepdim=True)
+        runs = rms_norm(runs, [layer.width], None, layer.eps) * layer.weight.view(-1, layer.width)
+        if layer.bias is not None:
+            runs = runs + layer.bias.view(-1, layer.width)
+        _write(runs.flatten(1), out, accumulate)
 
-    def linear(self, x: Tensor, layer: Linear, out: Tensor, *, accumulate: bool = False) -> None:
-        result = linear(
-            x.double(), layer.rows().to(self.dtype).double(), None if layer.bias is None else layer.bias.double()
-        )
-        if layer.gated:
-            gate, up = result.chunk(2, dim=-1)
-            result = silu(gate) * up
-        out.copy_(out + result if accumulate else result)
+    def multiply(self, x: Tensor, by: Tensor | float, out: Tensor, *, accumulate: bool = False) -> None:
+        _write(x.double() * by, out, accumulate)
+
+    def linear(
+        self, x: Tensor, layer: Linear, out: Tensor, *, accumulate: bool = False, groups: Groups | None = None
+    ) -> None:
+        if groups is None:
+            _write(self._product(x, layer), out, accumulate)
+            return
+        result, x = torch.empty_like(out, dtype=torch.float64), x.repeat_interleave(len(out) // len(x), dim=0)
+        for index, (start, end) in enumerate(pairwise(groups.starts.tolist())):
+            products = groups.order[start:end]
+            result[products] = self._product(x[products], layer.member(index))
+        _write(result, out, accumulate)
+
+    def _product(self, x: Tensor, layer: Linear) -> Tensor:
+        bias = None if layer.bias is None else layer.bias.double()
+        result = linear(x.double(), layer.rows().to(self.dtype).double(), bias) * layer.scale
+        return activate(layer.activation, *result.chunk(2 if layer.gated else 1, dim=-1))
+
+    def route(self, logits: Tensor, router: Router, chosen: Tensor, shares: Tensor) -> None:
+        scores = logits.double().sigmoid() if router.sigmoid else logits.double().softmax(1)
+        merits = scores if router.bias is None else scores + router.bias
+        if router.kept_groups < router.groups:
+            merits = merits.unflatten(1, (router.groups, -1))
+            dropped = merits.topk(2).values.sum(2).argsort(descending=True, stable=True)[:, router.kept_groups :]
+            merits = merits.scatter(1, dropped[:, :, None].expand(-1, -1, merits.shape[2]), -torch.inf).flatten(1)
+        picks = merits.argsort(descending=True, stable=True)[:, : chosen.shape[1]]
+        picked = scores.gather(1, picks)
+        if router.least_total is not None:
+            picked = picked / picked.sum(1, keepdim=True).clamp(min=router.least_total)
+        chosen.copy_(picks)
+        shares.copy_(picked * router.scale * (1 if router.expert_scales is None else router.expert_scales[picks]))
+
+    def group(self, chosen: Tensor, groups: Groups) -> None:
+        matrices, order = chosen.flatten().sort(stable=True)
+        groups.order.copy_(order)
+        groups.starts.copy_(torch.searchsorted(matrices, torch.arange(len(groups.starts))))
+
+    def mix(self, results: Tensor, shares: Tensor, out: Tensor, *, accumulate: bool = False) -> None:
+        _write((results.double().unflatten(0, shares.shape) * shares[:, :, None]).sum(1), out, accumulate)
 
     def attend(self, qkv: Tensor, layer: Attention, cache: Tensor, batch: Batch, out: Tensor) -> None:
-        heads = qkv.double().unflatten(1, (-1, layer.head_dim))
-        queries, keys, values = heads.split([layer.heads, layer.kv_heads, layer.kv_heads], dim=1)
+        queries, keys, values = qkv.double().unflatten(1, (-1, layer.head_dim)).split(layer.qkv_heads, dim=1)
         queries = placed(queries, layer.query_norm, layer, batch.positions)
-        keys = placed(keys, layer.key_norm, layer, batch.positions)
-        if layer.key_offset is not None:
-            keys = keys - layer.key_offset
-        cache[:, batch.slots] = torch.stack([keys, values], dim=2).transpose(0, 1).to(cache.dtype)
+        if layer.query_scales is not None:
+            queries = queries * layer.query_scales[batch.positions, None, None]
+        if layer.keys_from is None:
+            keys = placed(keys, layer.key_norm, layer, batch.positions)
+            if layer.key_offset is not None:
+                keys = keys - layer.key_offset
+            stored = torch.stack([keys] if layer.latent else [keys, values], dim=2)
+            cache[:, batch.slots] = stored.transpose(0, 1).to(cache.dtype)
         for start, size in zip(batch.tile_starts.tolist(), batch.tile_sizes.tolist(), strict=True):
             if size:
                 rows = slice(start, start + size)
@@ -74,8 +118,36 @@ class ReferenceBackend(Backend):
         cutoffs = cutoffs[:, 0].masked_fill(greedy, -torch.inf).masked_fill(~(logits < torch.inf).all(-1), torch.nan)
         return torch.where(greedy, logits.argmax(-1), drawn).int(), cutoffs
 
+    def free_memory(self) -> int:
+        return 1 << 34
+
     def cache_budget(self, worst_step: Callable[[], object], utilization: float) -> int:
         return 1 << 28
+
+
+def _write(result: Tensor, out: Tensor, accumulate: bool) -> None:
+    out.copy_(out + result if accumulate else result)
+
+
+def activate(activation: Activation, x: Tensor, up: Tensor | None = None) -> Tensor:
+    kind, limit, slope = activation
+    match kind:
+        case "silu":
+            x = silu(x)
+        case "gelu" | "gelu_tanh":
+            x = gelu(x, approximate="none" if kind == "gelu" else "tanh")
+        case "relu":
+            x = x.relu()
+        case "sigmoid":
+            x = x.sigmoid()
+        case "clip":
+            x = x.clamp(-limit, limit)
+        case "softcap":
+            x = (x / limit).tanh() * limit
+        case "clipped_swiglu" if up is not None:
+            x, up = x.clamp(max=limit), up.clamp(-limit, limit) + 1
+            x = x * (x * slope).sigmoid()
+    return x if up is None else x * up
 
 
 def placed(heads: Tensor, norm: Tensor | None, layer: Attention, positions: Tensor) -> Tensor:
@@ -85,15 +157,21 @@ def placed(heads: Tensor, norm: Tensor | None, layer: Attention, positions: Tens
     if layer.rotary is None:
         return heads
     cos, sin = layer.rotary[positions, None].chunk(2, dim=-1)
-    low, high = heads.chunk(2, dim=-1)
-    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+    half = cos.shape[-1]
+    before, low, high, after = heads.tensor_split([layer.latent + n * half for n in range(3)], dim=-1)
+    return torch.cat([before, low * cos - high * sin, high * cos + low * sin, after], dim=-1)
 
 
 def _attend_tile(queries: Tensor, positions: Tensor, cached: Tensor, layer: Attention) -> Tensor:
-    keys, values = cached.repeat_interleave(layer.heads // layer.kv_heads, dim=0).unbind(2)
+    cached = cached.repeat_interleave(layer.heads // layer.kv_heads, dim=0)
+    keys, values = cached[:, :, 0], cached[:, :, -1, : layer.value_dim]
     scores = torch.einsum("qhd,hkd->hqk", queries, keys) * layer.scale
     if layer.softcap:
         scores = (scores / layer.softcap).tanh() * layer.softcap
     distance = positions[:, None] - torch.arange(keys.shape[1], device=positions.device)
     hidden = (distance < 0) | (distance >= (layer.window or keys.shape[1]))
-    return torch.einsum("hqk,hkd->qhd", scores.masked_fill(hidden, -torch.inf).softmax(-1), values)
+    scores = scores.masked_fill(hidden, -torch.inf)
+    total = scores.logsumexp(-1, keepdim=True)
+    if layer.sinks is not None:
+        total = total.logaddexp(layer.sinks[:, None, None].double())
+    return torch.einsum("hqk,hkd->qhd", (scores - total).exp(), values)

@@ -3,7 +3,7 @@
 import json
 import time
 import zlib
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -119,25 +119,6 @@ class Selection(Mapping[str, Tensor]):
         return len(self._names)
 
 
-def without_constants(weights: Mapping[str, Tensor]) -> Selection:
-    """Old checkpoints hold causal masks and rotary tables."""
-    constants = (".attn.bias", ".attention.bias", ".masked_bias", ".inv_freq", ".cos_cached", ".sin_cached")
-    return Selection(weights, {name: name for name in weights if not name.endswith(constants)})
-
-
-def has_own_head(weights: Mapping[str, Tensor], head: str, embedding: str) -> bool:
-    return head in weights and embedding in weights and not torch.equal(weights[head], weights[embedding])
-
-
-def without_tied_head(
-    weights: Mapping[str, Tensor], needed: Collection[str], head: str, embedding: str
-) -> Mapping[str, Tensor]:
-    """A tied model's checkpoint may hold its one matrix as the embedding, as the head or as both."""
-    if head in needed or head not in weights or has_own_head(weights, head, embedding):
-        return weights
-    return Selection(weights, {name: name for name in weights if name != head} | {embedding: head})
-
-
 class Checked(Selection):
     """Weights that match a model. Their names are checked at once, and each tensor as it is read to host memory."""
 
@@ -163,8 +144,9 @@ class Checked(Selection):
         if not torch.stack(tensor.aminmax()).to(self._dtype).isfinite().all():
             kind = str(self._dtype).removeprefix("torch.")
             raise CheckpointError(f"{name} holds NaN, infinity or a value too large for {kind}")
-        self.record.add(name, tensor)
-        self._on_read()
+        if name not in self.record:  # Some tensors fill two matrices.
+            self.record.add(name, tensor)
+            self._on_read()
         return tensor
 
 
@@ -176,7 +158,7 @@ class RandomWeights(Mapping[str, Tensor]):
 
     def __getitem__(self, name: str) -> Tensor:
         tensor = torch.empty(self._shapes[name], device=self._device, dtype=self._dtype)
-        if tensor.ndim == 1 and name.endswith("weight"):
+        if tensor.ndim == 1 and not name.endswith("bias"):
             return tensor.fill_(1)
         generator = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
         return tensor.uniform_(-0.035, 0.035, generator=generator)

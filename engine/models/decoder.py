@@ -1,157 +1,248 @@
-"""The native decoder: Llama and the architectures that differ from it only in details."""
+"""Runs any spec. A pass issues only the back end's operations, on buffers that never move, so it can be captured."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable
+from dataclasses import replace
+from typing import assert_never
 
 import torch
 from torch import Tensor
 
-from logitd.engine.backends.base import Attention, Backend, Linear
-from logitd.engine.models.base import FEWEST_ROWS, Attend, Model
-from logitd.engine.models.checkpoint import without_constants, without_tied_head
-from logitd.engine.models.rotary import rotary_table
+from logitd.engine.backends.base import Backend
+from logitd.engine.backends.layers import Attention, Groups
+from logitd.engine.models.parameters import Parameters
+from logitd.engine.models.rotary import query_scales, rotary_table
+from logitd.engine.models.spec import (
+    Block,
+    Experts,
+    Heads,
+    LatentAttention,
+    LayerEmbedding,
+    Matrix,
+    Mlp,
+    Normed,
+    NormSpec,
+    SelfAttention,
+    Spec,
+    Sum,
+)
+
+FEWEST_ROWS = 16  # Every model can run this many rows and positions at once, whatever the settings.
+
+# attend(index in `Decoder.attention`, qkv, out), as in `Backend.attend`. The caller has the caches and the batch.
+Attend = Callable[[int, Tensor, Tensor], None]
 
 
-@dataclass(frozen=True)
-class Layer:
-    input_norm: Tensor
-    qkv: Linear
-    attention: Attention
-    output: Linear
-    mlp_norm: Tensor
-    gate_up: Linear
-    down: Linear
+class Decoder:
+    def __init__(self, spec: Spec, backend: Backend, *, max_model_len: int, max_rows: int) -> None:
+        self.spec, self.backend, self.max_model_len = spec, backend, max_model_len
+        self.vocab_size, self.hidden_size = spec.head.outputs, spec.head.inputs
+        self.parameters = Parameters(spec, backend)
+        self.max_rows, positions = max(max_rows, FEWEST_ROWS), max(max_model_len, FEWEST_ROWS)
+        self.indices = {heads: index for index, heads in enumerate(spec.all(Heads))}
+        self._buffers: dict[tuple[object, ...], Tensor] = {}
+        self.hidden = self.buffer("hidden", self.hidden_size, backend.activation_dtype)  # Where `forward` ends.
 
-
-class Decoder(Model):
-    capturable = True
-
-    def __init__(self, config: Any, backend: Backend, *, max_model_len: int, max_rows: int) -> None:
-        self.vocab_size, self.hidden_size, self.max_model_len = config.vocab_size, config.hidden_size, max_model_len
-        self.shapes = {}
-        self._config, self._backend = config, backend
-        self._head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-        self._norms: dict[str, Tensor] = {}
-        self._linears: list[tuple[Linear, list[str]]] = []  # With the checkpoint's matrices that each one stacks.
-
-        rotary = rotary_table(config, self._head_dim, max(max_model_len, FEWEST_ROWS))
-        self.arithmetic = rotary[FEWEST_ROWS - 1].tolist()  # The frequencies come from torch and transformers.
-        rotary = rotary.to(backend.device)
-        self._embedding = self._linear({"model.embed_tokens": self.vocab_size}, self.hidden_size)
-        self._layers = [self._layer(index, rotary) for index in range(config.num_hidden_layers)]
-        self._final_norm = self._norm("model.norm", self.hidden_size)
-        self._head = self._embedding
-        if not config.tie_word_embeddings:
-            self._head = self._linear({"lm_head": self.vocab_size}, self.hidden_size)
-        self.attention = [layer.attention for layer in self._layers]
-
-        first, activation = self._layers[0], backend.activation_dtype
-        self.hidden = backend.empty(max_rows, self.hidden_size, dtype=activation)
-        self._buffers = (
-            backend.empty(max_rows, self.hidden_size),
-            self.hidden,
-            backend.empty(max_rows, first.qkv.out_features),
-            backend.empty(max_rows, first.output.in_features, dtype=activation),
-            backend.empty(max_rows, first.down.in_features, dtype=activation),
-        )
+        ropes = dict.fromkeys(heads.rope for heads in self.indices if heads.rope)
+        # What decides its bits, besides its config, its weights and the back end: transformers gave the frequencies.
+        self.arithmetic = [value for rope in ropes for value in rotary_table(rope, FEWEST_ROWS)[-1].tolist()]
+        tables = {rope: rotary_table(rope, positions).to(backend.device) for rope in ropes}
+        growths = {heads.query_growth for heads in self.indices}
+        scales = {growth: query_scales(growth, positions).to(backend.device) for growth in growths if growth}
+        self.attention = [
+            self._attention(
+                heads,
+                tables[heads.rope] if heads.rope else None,
+                scales[heads.query_growth] if heads.query_growth else None,
+            )
+            for heads in self.indices
+        ]
+        # Each row's products with a stack that has a matrix for each head.
+        self.head_numbers = {
+            count: torch.arange(count, dtype=torch.int32, device=backend.device).repeat(self.max_rows, 1)
+            for count in {block.heads.count for block in spec.all(LatentAttention)}
+        }
 
     def forward(self, token_ids: Tensor, positions: Tensor, attend: Attend) -> None:
-        backend, eps = self._backend, self._config.rms_norm_eps
-        residual, normed, qkv, attended, gated = (buffer[: len(token_ids)] for buffer in self._buffers)
-        backend.embed(self._embedding, token_ids, residual)
-        for index, layer in enumerate(self._layers):
-            backend.rms_norm(residual, layer.input_norm, eps, normed)
-            backend.linear(normed, layer.qkv, qkv)
-            attend(index, qkv, attended)
-            backend.linear(attended, layer.output, residual, accumulate=True)
-            backend.rms_norm(residual, layer.mlp_norm, eps, normed)
-            backend.linear(normed, layer.gate_up, gated)
-            backend.linear(gated, layer.down, residual, accumulate=True)
-        backend.rms_norm(residual, self._final_norm, eps, normed)
+        _Pass(self, len(token_ids), attend).run(token_ids, positions)
 
     def project(self, hidden: Tensor, logits: Tensor) -> None:
-        self._backend.linear(hidden, self._head, logits)
+        """Write the float32 logits of final hidden states."""
+        self.backend.linear(hidden, self.parameters.linears[self.spec.head], logits)
 
-    def adapt(self, weights: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
-        return without_tied_head(without_constants(weights), self.shapes, "lm_head.weight", "model.embed_tokens.weight")
+    def buffer(self, use: object, width: int, dtype: torch.dtype, rows: int | None = None) -> Tensor:
+        """The same memory for every layer and pass. The first pass makes it, which is never one that a card records."""
+        if (key := (use, width, dtype)) not in self._buffers:
+            self._buffers[key] = self.backend.empty(rows or self.max_rows, width, dtype=dtype)
+        return self._buffers[key]
 
-    def load(self, weights: Mapping[str, Tensor]) -> None:
-        for name, norm in self._norms.items():
-            norm.copy_(weights[name])
-        for linear, names in self._linears:
-            first = 0
-            for name in names:
-                weight = self._in_rotary_order(name, weights[f"{name}.weight"])
-                bias = None if linear.bias is None else self._in_rotary_order(name, weights[f"{name}.bias"])
-                self._backend.load_linear(linear, weight, bias, first=first)
-                first += len(weight)
-
-    def _in_rotary_order(self, name: str, tensor: Tensor) -> Tensor:
-        """ERNIE rotates neighbouring pairs. Reordering queries and keys alike leaves their products unchanged."""
-        if self._config.model_type == "ernie4_5" and name.endswith(("q_proj", "k_proj")):
-            return torch.unflatten(tensor, 0, (-1, self._head_dim // 2, 2)).transpose(1, 2).flatten(0, 2)
-        return tensor
-
-    def _layer(self, index: int, rotary: Tensor) -> Layer:
-        config, width, head_dim = self._config, self.hidden_size, self._head_dim
-        heads, kv_heads, inner = config.num_attention_heads, config.num_key_value_heads, config.intermediate_size
-        qkv_bias, output_bias, mlp_bias = _biases(config)
-        prefix = f"model.layers.{index}"
-        attn, mlp = f"{prefix}.self_attn", f"{prefix}.mlp"
-        query_norm = key_norm = None
-        if config.model_type == "qwen3":
-            query_norm, key_norm = self._norm(f"{attn}.q_norm", head_dim), self._norm(f"{attn}.k_norm", head_dim)
-        qkv = {f"{attn}.{name}_proj": n * head_dim for name, n in (("q", heads), ("k", kv_heads), ("v", kv_heads))}
-        return Layer(
-            input_norm=self._norm(f"{prefix}.input_layernorm", width),
-            qkv=self._linear(qkv, width, qkv_bias),
-            attention=Attention(
-                heads=heads,
-                kv_heads=kv_heads,
-                head_dim=head_dim,
-                scale=head_dim**-0.5,
-                window=_window(config, index),
-                rotary=rotary,
-                query_norm=query_norm,
-                key_norm=key_norm,
-                norm_eps=config.rms_norm_eps,
-            ),
-            output=self._linear({f"{attn}.o_proj": width}, heads * head_dim, output_bias),
-            mlp_norm=self._norm(f"{prefix}.post_attention_layernorm", width),
-            gate_up=self._linear({f"{mlp}.gate_proj": inner, f"{mlp}.up_proj": inner}, width, mlp_bias, gated=True),
-            down=self._linear({f"{mlp}.down_proj": width}, inner, mlp_bias),
+    def _attention(self, heads: Heads, rotary: Tensor | None, scales: Tensor | None) -> Attention:
+        layer = Attention(
+            heads=heads.count,
+            kv_heads=heads.kv_count,
+            head_dim=heads.dim,
+            scale=heads.scale,
+            window=heads.window,
+            softcap=heads.softcap,
+            rotary=rotary,
+            query_scales=scales,
+            sinks=self.parameters.optional(heads.sinks),
+            latent=heads.latent,
+            keys_from=heads.keys_from,
         )
-
-    def _norm(self, name: str, width: int) -> Tensor:
-        self.shapes[f"{name}.weight"] = (width,)
-        return self._norms.setdefault(f"{name}.weight", self._backend.empty(width))
-
-    def _linear(self, parts: dict[str, int], inputs: int, bias: bool = False, *, gated: bool = False) -> Linear:
-        for name, outputs in parts.items():
-            self.shapes[f"{name}.weight"] = (outputs, inputs)
-            if bias:
-                self.shapes[f"{name}.bias"] = (outputs,)
-        linear = self._backend.new_linear(sum(parts.values()) // (2 if gated else 1), inputs, bias=bias, gated=gated)
-        self._linears.append((linear, list(parts)))
-        return linear
+        # The attention kernel applies the commonest kind of norm itself.
+        if (norm := heads.query_norm) and norm.weight.shape == (heads.dim,) == (norm.width,) and not norm.centered:
+            query, key = (self.parameters.vectors[each.weight] if each else None for each in (norm, heads.key_norm))
+            return replace(layer, query_norm=query, key_norm=key, norm_eps=norm.eps)
+        return layer
 
 
-def _biases(config: Any) -> tuple[bool, bool, bool]:
-    """Whether the query, key and value projections, the output projection and the MLP have biases."""
-    match config.model_type:
-        case "llama":
-            return config.attention_bias, config.attention_bias, config.mlp_bias
-        case "qwen2":
-            return True, False, False
-        case "qwen3":
-            return config.attention_bias, config.attention_bias, False
-        case "ernie4_5":
-            return config.use_bias, config.use_bias, config.use_bias
-    return False, False, False
+class _Pass:
+    """One pass over some rows. Each block's method reads `x` and writes `out`, or adds to it; the two may be one."""
 
+    def __init__(self, model: Decoder, rows: int, attend: Attend) -> None:
+        self._model, self._rows, self._attend = model, rows, attend
+        self._backend, self._parameters = model.backend, model.parameters
+        self._operand = model.backend.activation_dtype
+        self._views: dict[tuple[object, ...], Tensor] = {}
 
-def _window(config: Any, layer: int) -> int:
-    qwen = config.model_type in ("qwen2", "qwen3")
-    sliding = config.layer_types[layer] == "sliding_attention" if qwen else config.model_type == "mistral"
-    return (config.sliding_window or 0) if sliding else 0
+    def run(self, token_ids: Tensor, positions: Tensor) -> None:
+        backend, spec, parameters = self._backend, self._model.spec, self._parameters
+        stream = self._embed("stream", spec.embedding, token_ids, spec.embedding_scale)
+        if spec.positions:
+            backend.multiply(self._embed("positions", spec.positions, positions), 1.0, stream, accumulate=True)
+        if extra := spec.layer_embeddings:
+            self._layer_embeddings = self._embed("layer embeddings", extra.table, token_ids, extra.table_scale)
+            projected = self._product("projected", self._as_operand(stream), extra.projection)
+            backend.norm(projected, parameters.norms[extra.norm], self._layer_embeddings, accumulate=True)
+        for layer in spec.layers:
+            for block in layer.blocks:
+                self._block(block, stream, stream, True, 0)
+            if layer.scale:
+                backend.multiply(stream, parameters.vectors[layer.scale][None], stream)
+        backend.norm(stream, parameters.norms[spec.final_norm], self._model.hidden[: self._rows])
+
+    def _block(self, block: Block, x: Tensor, out: Tensor, add: bool, depth: int) -> None:
+        """Blocks at different depths of nesting keep their values in different buffers."""
+        match block:
+            case Normed():
+                x = self._normed(("normed", depth), x, block.before) if block.before else x
+                inner = self._buffer(("inner", depth), out.shape[1]) if block.after else out
+                self._block(block.block, x, inner, add and inner is out, depth + 1)
+                if block.after:
+                    self._backend.norm(inner, self._parameters.norms[block.after], out, accumulate=add)
+            case Sum():
+                total = self._buffer(("inner", depth), out.shape[1]) if x is out else out
+                for index, term in enumerate(block.blocks):
+                    self._block(term, x, total, index > 0 or (add and total is out), depth + 1)
+                if total is not out:
+                    self._backend.multiply(total, 1.0, out, accumulate=add)
+            case SelfAttention():
+                qkv = self._product("qkv", self._as_operand(x), block.qkv)
+                self._linear(self._attended(qkv, block.heads), block.output, out, add)
+            case LatentAttention():
+                self._latent_attention(block, self._as_operand(x), out, add)
+            case Mlp():
+                self._mlp(block, self._as_operand(x), out, add)
+            case Experts():
+                self._experts(block, x, out, add)
+            case LayerEmbedding():
+                inner = self._product("up", self._as_operand(x), block.up)
+                width = inner.shape[1]
+                gated = self._buffer("gated", width, self._operand)
+                self._backend.multiply(inner, self._layer_embeddings[:, block.index * width :][:, :width], gated)
+                self._linear(gated, block.down, out, add)
+            case _:
+                assert_never(block)
+
+    def _attended(self, qkv: Tensor, heads: Heads) -> Tensor:
+        layer, first = self._model.attention[index := self._model.indices[heads]], 0
+        norms = (heads.query_norm, heads.key_norm) if layer.query_norm is None else (None, None)
+        for norm, count in zip((*norms, heads.value_norm), layer.qkv_heads, strict=True):
+            if norm:
+                columns = qkv[:, first * heads.dim : (first + count) * heads.dim]
+                self._backend.norm(columns, self._parameters.norms[norm], columns)
+            first += count
+        self._attend(index, qkv, attended := self._buffer("attended", layer.heads * layer.value_dim, self._operand))
+        return attended
+
+    def _latent_attention(self, block: LatentAttention, x: Tensor, out: Tensor, add: bool) -> None:
+        backend, heads, source = self._backend, block.heads, x
+        if block.query_down and block.query_norm:
+            source = self._normed("query", self._product("query down", x, block.query_down), block.query_norm)
+        groups = self._groups(self._model.head_numbers[heads.count][: self._rows], heads.count)
+
+        def by_head(use: str, values: Tensor, stack: Matrix, dtype: torch.dtype) -> Tensor:
+            return self._product(use, values.view(-1, stack.inputs), stack, dtype, groups).view(self._rows, -1)
+
+        queries = self._product("queries", source, block.queries, self._operand)
+        queries = by_head("latent queries", queries, block.into_latent, torch.float32)
+        key = self._product("key", x, block.key)
+        latent = key[:, : heads.latent]
+        backend.norm(latent, self._parameters.norms[block.latent_norm], latent)
+        qkv = self._buffer("qkv", (heads.count + 1) * heads.dim)
+        backend.multiply(queries, 1.0, qkv[:, : -heads.dim])
+        backend.multiply(key, 1.0, qkv[:, -heads.dim :])
+        values = by_head("values", self._attended(qkv, heads), block.from_latent, self._operand)
+        self._linear(values, block.output, out, add)
+
+    def _mlp(self, block: Mlp, x: Tensor, out: Tensor, add: bool) -> None:
+        inner = self._product("up", x, block.up, self._operand)
+        if block.gate:
+            gate = self._product("gate", x, block.gate)
+            self._backend.multiply(self._product("down", inner, block.down), gate, out, accumulate=add)
+        else:
+            self._linear(inner, block.down, out, add)
+
+    def _experts(self, block: Experts, x: Tensor, out: Tensor, add: bool) -> None:
+        routing = block.routing
+        logits = self._product("logits", self._normed("routed", x, routing.norm), routing.logits)
+        chosen, shares = self._buffer("chosen", routing.picks, torch.int32), self._buffer("shares", routing.picks)
+        self._backend.route(logits, self._parameters.routers[routing], chosen, shares)
+        groups = self._groups(chosen, block.up.count)
+        inner = self._product("up", self._normed("routed", x, block.norm), block.up, self._operand, groups)
+        self._backend.mix(self._product("down", inner, block.down, torch.float32, groups), shares, out, accumulate=add)
+
+    def _groups(self, chosen: Tensor, matrices: int) -> Groups:
+        order = self._buffer("order", chosen.shape[1], torch.int32).view(-1)
+        groups = Groups(order, self._model.buffer("starts", matrices + 1, torch.int32, rows=1)[0])
+        self._backend.group(chosen, groups)
+        return groups
+
+    def _embed(self, use: str, table: Matrix, indices: Tensor, scale: float = 1.0) -> Tensor:
+        self._backend.embed(self._parameters.linears[table], indices, rows := self._buffer(use, table.inputs))
+        if scale != 1:
+            self._backend.multiply(rows, scale, rows)
+        return rows
+
+    def _normed(self, use: object, x: Tensor, norm: NormSpec | None) -> Tensor:
+        """As the input of a matmul."""
+        if norm is None:
+            return self._as_operand(x)
+        self._backend.norm(x, self._parameters.norms[norm], normed := self._buffer(use, x.shape[1], self._operand))
+        return normed
+
+    def _as_operand(self, x: Tensor) -> Tensor:
+        if x.dtype == self._operand:
+            return x
+        self._backend.multiply(x, 1.0, rounded := self._buffer("operand", x.shape[1], self._operand))
+        return rounded
+
+    def _linear(self, x: Tensor, matrix: Matrix, out: Tensor, add: bool) -> None:
+        self._backend.linear(x, self._parameters.linears[matrix], out, accumulate=add)
+
+    def _product(
+        self, use: str, x: Tensor, matrix: Matrix, dtype: torch.dtype = torch.float32, groups: Groups | None = None
+    ) -> Tensor:
+        linear = self._parameters.linears[matrix]
+        if groups is None:
+            out = self._buffer(use, linear.out_features, dtype)
+        else:
+            per_row = len(groups.order) // self._rows
+            out = self._buffer(use, per_row * linear.out_features, dtype).view(-1, linear.out_features)
+        self._backend.linear(x, linear, out, groups=groups)
+        return out
+
+    def _buffer(self, use: object, width: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        if (key := (use, width, dtype)) not in self._views:
+            self._views[key] = self._model.buffer(*key)[: self._rows]
+        return self._views[key]

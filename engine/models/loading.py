@@ -1,6 +1,7 @@
 """Builds a model from its files, and checks replacement weights."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +11,11 @@ from transformers import AutoConfig
 
 from logitd.engine.backends.base import Backend
 from logitd.engine.config import EngineConfig
-from logitd.engine.models.architectures import model_class
-from logitd.engine.models.base import FEWEST_ROWS, Model
-from logitd.engine.models.checkpoint import Checked, CheckpointError, RandomWeights, Safetensors, has_own_head
-from logitd.engine.models.rotary import context_limit
+from logitd.engine.models.checkpoint import Checked, CheckpointError, RandomWeights, Safetensors
+from logitd.engine.models.decoder import Decoder
+from logitd.engine.models.families import MULTIMODAL
+from logitd.engine.models.naming import has_own_head, in_spec_names
+from logitd.engine.models.spec import Spec
 from logitd.engine.models.weight_record import WeightRecord
 from logitd.engine.progress import Progress
 from logitd.errors import InvalidRequestError, StartupError
@@ -29,11 +31,15 @@ def read_config(folder: Path, name: str) -> Any:
         raise StartupError(
             f"The config.json of {name} cannot be read, and remote code is never run: {reason}"
         ) from error
-    if config.model_type == "gemma3":  # Served for its text.
-        config.text_config.dtype = config.dtype
-        config.text_config.quantization_config = getattr(config, "quantization_config", None)
-        return config.text_config
-    return config
+    if config.model_type not in MULTIMODAL:
+        return config
+    text = config.text_config
+    text.dtype = config.dtype or text.dtype
+    text.quantization_config = getattr(config, "quantization_config", None) or getattr(
+        text, "quantization_config", None
+    )
+    text.tie_word_embeddings = config.tie_word_embeddings or getattr(text, "tie_word_embeddings", False)
+    return text
 
 
 def weight_dtype(settings: EngineConfig, config: Any) -> torch.dtype:
@@ -46,41 +52,51 @@ def weight_dtype(settings: EngineConfig, config: Any) -> torch.dtype:
 
 
 def load_model(
-    settings: EngineConfig, config: Any, folder: Path, backend: Backend, max_rows: int
-) -> tuple[Model, WeightRecord]:
-    kind = model_class(config, settings.model)
-    limit = context_limit(config)
+    settings: EngineConfig, spec: Spec, folder: Path, backend: Backend, max_rows: int
+) -> tuple[Decoder, WeightRecord]:
+    limit = spec.max_positions
     if (settings.max_model_len or 0) > limit:
         raise StartupError(f"--max-model-len is beyond the {limit} positions that this model can serve. Lower it.")
     try:
         files = None if settings.load_format == "dummy" else Safetensors(folder)
-        # Fine-tuning can give a model its own head and leave the config tied. transformers follows the files too.
-        if files and config.tie_word_embeddings:
-            config.tie_word_embeddings = not has_own_head(files, "lm_head.weight", "model.embed_tokens.weight")
-        model = kind(
-            config, backend, max_model_len=settings.max_model_len or limit, max_rows=max(max_rows, FEWEST_ROWS)
-        )
+        if files and spec.head.tied_to and has_own_head(files, spec):  # transformers follows the files too.
+            spec = replace(spec, head=replace(spec.head, tied_to=None))
+        model = Decoder(spec, backend, max_model_len=settings.max_model_len or limit, max_rows=max_rows)
+        shapes = model.parameters.shapes
         if files is None:
-            model.load(RandomWeights(model.shapes, backend.device, backend.dtype))
+            model.parameters.load(RandomWeights(shapes, backend.device, backend.dtype))
             return model, WeightRecord()
-        with Progress(desc="Loading weights", total=len(model.shapes), unit=" tensors") as progress:
-            model.load(checked := Checked(model.adapt(files), model.shapes, backend.dtype, progress.update))
+        with Progress(desc="Loading weights", total=len(shapes), unit=" tensors") as progress:
+            checked = Checked(in_spec_names(files, spec), shapes, backend.dtype, progress.update)
+            model.parameters.load(checked)
     except CheckpointError as error:
         raise StartupError(f"{settings.model} cannot be loaded: {error}.") from error
     return model, checked.record
 
 
+def check_room(name: str, spec: Spec, backend: Backend) -> None:
+    """Host memory is taken only as it is filled, so without this the system would end the process half way."""
+    needed = spec.weight_count * (1 if backend.quantization else backend.dtype.itemsize)
+    if needed > (free := backend.free_memory()):
+        advice = "--dtype bfloat16" if backend.dtype == torch.float32 else "--quantization int8"
+        advice = "choose a smaller model" if backend.quantization else f"halve that with {advice}"
+        raise StartupError(
+            f"{name} needs {needed / 2**30:.1f} GiB for its weights alone, and the {backend.device.type} device has "
+            f"{free / 2**30:.1f} GiB free. Free some memory, or {advice}."
+        )
+
+
 def stage_update(
-    model: Model, source: str | Path | Mapping[str, Tensor], dtype: torch.dtype
+    model: Decoder, source: str | Path | Mapping[str, Tensor], dtype: torch.dtype
 ) -> tuple[dict[str, Tensor], WeightRecord]:
     """Check new weights and bring them to host memory, so that loading cannot stop half way."""
     param = "weights" if isinstance(source, Mapping) else "weight_dir"
     try:
         weights = source if isinstance(source, Mapping) else Safetensors(Path(source))
         with torch.device("cpu"):  # This is the caller's thread, which may have another default.
-            checked = Checked(model.adapt(weights), model.shapes, dtype)
+            checked = Checked(in_spec_names(weights, model.spec), shapes := model.parameters.shapes, dtype)
             # A trainer may go on changing its own tensors.
-            staged = {name: checked[name].to("cpu", copy=weights is source) for name in model.shapes}
+            staged = {name: checked[name].to("cpu", copy=weights is source) for name in shapes}
     except CheckpointError as error:
         raise InvalidRequestError(f"{param} was not loaded: {error}.", param) from error
     return staged, checked.record

@@ -16,6 +16,9 @@ class WeightRecord:
         self._digests: dict[str, tuple[torch.dtype, bytes]] = {}
         self._samples: dict[str, Tensor] = {}
 
+    def __contains__(self, name: str) -> bool:
+        return name in self._digests
+
     def add(self, name: str, tensor: Tensor) -> None:
         """`tensor` is in host memory."""
         values = tensor.reshape(-1).contiguous()

@@ -2,68 +2,13 @@ import json
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoModelForCausalLM
 
-from logitd.engine.models import architectures
 from logitd.errors import StartupError
 from tests.support.comparison import V, assert_matches_transformers, greedy, random_prompts
 from tests.support.engine import Driver
+from tests.support.families import rope
 from tests.support.models import SMOL, edited_model, real_text, tiny_model
-
-
-def rope(kind, **parameters):
-    return {"rope_parameters": {"rope_type": kind, "rope_theta": 10000.0, **parameters}}
-
-
-WINDOWED = {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1}
-NATIVE = {
-    "llama": ("llama", {}),
-    "llama-biases-tied": ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
-    "llama3-rope": (
-        "llama",
-        rope("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, original_max_position_embeddings=32),
-    ),
-    "linear-rope": ("llama", rope("linear", factor=4.0)),
-    "dynamic-rope": ("llama", rope("dynamic", factor=4.0)),
-    "mistral-window": ("mistral", {"sliding_window": 20, "head_dim": 24}),
-    "qwen2-window": ("qwen2", WINDOWED),
-    "qwen3-yarn": ("qwen3", {"head_dim": 32, **rope("yarn", factor=4.0, original_max_position_embeddings=2048)}),
-    "qwen3-window": ("qwen3", {"head_dim": 16, **WINDOWED}),
-    "ernie": ("ernie4_5", {"head_dim": 16, "use_bias": True}),
-}
-SLIDING = {"sliding_window": 20}
-MIXED = {**SLIDING, "layer_types": ["sliding_attention", "full_attention"]}
-HOSTED = {
-    "cohere": {"logit_scale": 0.5},
-    "cohere2": MIXED,
-    "gemma": {"head_dim": 16},
-    "gemma2": {**MIXED, "head_dim": 16, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 3.0},
-    "gemma3_text": {**MIXED, "head_dim": 16, "query_pre_attn_scalar": 9},
-    "glm4": {"head_dim": 16},
-    "gpt2": {"scale_attn_by_inverse_layer_idx": True},
-    "gpt_neox": {},
-    "granite": {"logits_scaling": 2.0, "embedding_multiplier": 3.0, "attention_multiplier": 0.3},
-    "mixtral": {**SLIDING, "num_local_experts": 4},
-    "olmo": {"clip_qkv": 1.5},
-    "olmo2": {},
-    "olmo3": MIXED,
-    "olmoe": {"num_experts": 4, "num_experts_per_tok": 2},
-    "phi": {},
-    "phi3": SLIDING,
-    "qwen3_moe": {**WINDOWED, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24},
-    "smollm3": {**MIXED, "use_sliding_window": True, "no_rope_layers": [1, 0]},
-    "starcoder2": SLIDING,
-}
-MODELS = NATIVE | {name: (name, config) for name, config in HOSTED.items()}
-
-
-@pytest.mark.parametrize("name", MODELS)
-def test_tiny_model_matches_transformers_batched_and_chunked(name):
-    model_type, config = MODELS[name]
-    model = tiny_model(model_type, vocab_size=V, **config)
-    with Driver(model, max_num_batched_tokens=48) as driver:
-        for outcome in driver.run_all(*map(greedy, random_prompts(1, 7, 150, 66))):
-            assert_matches_transformers(model, outcome)
 
 
 def test_chunked_and_preempted_prompts_keep_every_row():
@@ -73,10 +18,6 @@ def test_chunked_and_preempted_prompts_keep_every_row():
         for outcome in driver.run_all(*(greedy(prompt, 40) for prompt in prompts)):
             assert_matches_transformers(model, outcome)
         assert driver.engine.stats().preemptions > 0
-
-
-def test_every_served_architecture_is_tested():
-    assert {kind for kind, _ in MODELS.values()} == {*architectures.NATIVE, *architectures.HOSTED}
 
 
 def test_smollm2_in_float32_matches_transformers():
@@ -89,16 +30,6 @@ def test_gpt2_matches_transformers_on_a_full_context():
     with Driver(name) as driver:
         assert driver.engine.max_model_len == 1024
         assert_matches_transformers(name, driver.run(**greedy(real_text(name, 1024), 1)))
-
-
-def test_a_multimodal_gemma_3_is_served_for_its_text(tmp_path):
-    text = AutoConfig.from_pretrained(tiny_model("gemma3_text", vocab_size=V, **HOSTED["gemma3_text"]))
-    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-    torch.manual_seed(0)
-    config = AutoConfig.for_model("gemma3", text_config=text.to_dict(), vision_config=vision)
-    AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
-    with Driver(tmp_path) as driver:
-        assert_matches_transformers(tmp_path, driver.run(**greedy(*random_prompts(40))))
 
 
 def test_sharded_weights_load(tmp_path):
@@ -124,9 +55,16 @@ def test_longrope_stops_where_its_angles_would_change():
         ({"model_type": "qwen3_next"}, "recurrent"),
         ({"model_type": "t5"}, "encoder-decoder"),
         ({"model_type": "llama", "quantization_config": {"quant_method": "awq"}}, "quantised"),
-        ({"model_type": "llama", "hidden_act": "gelu"}, "activation"),
+        ({"model_type": "llama", "hidden_act": "xielu"}, "activation is xielu"),
         ({"model_type": "llama", "is_causal": False}, "not causal"),
-        ({"model_type": "gpt_oss"}, "gpt_oss architecture is not supported"),
+        ({"model_type": "falcon"}, "falcon architecture is not supported"),
+        ({"model_type": "gemma4_text", "use_bidirectional_attention": "all"}, "not causal"),
+        ({"model_type": "gemma3_text", "attn_logit_softcapping": 50.0}, "sets attn_logit_softcapping to 50.0"),
+        ({"model_type": "deepseek_v3", "scoring_func": "softmax"}, "sets scoring_func to 'softmax'"),
+        ({"model_type": "llama", "partial_rotary_factor": 0.5}, "sets partial_rotary_factor"),
+        ({"model_type": "qwen3", "layer_types": ["chunked_attention"] * 32}, "layer_types has chunked_attention"),
+        ({"model_type": "mixtral", "num_experts_per_tok": 9}, "cannot pick 9 of 8"),
+        ({"model_type": "deepseek_v3", "dtype": "bfloat16"}, r"needs 12\d\d\.\d GiB .* free"),
         ({"model_type": "homemade", "auto_map": {"AutoConfig": "code.Config"}}, "remote code"),
     ],
 )

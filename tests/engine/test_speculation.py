@@ -85,13 +85,3 @@ def test_the_cuda_kernels_keep_their_bits_under_a_draft_model(quantization):
 def test_a_draft_model_with_too_short_a_context_is_refused():
     with pytest.raises(StartupError, match="only 99 positions"):
         Driver(tiny_model(vocab_size=60), speculative_model=str(tiny_model(vocab_size=60, max_position_embeddings=99)))
-
-
-def test_a_model_without_the_same_bits_is_never_guessed_for():
-    hosted = tiny_model("olmo2", vocab_size=60)
-    with Driver(hosted) as driver:
-        for _ in range(2):
-            driver.run(prompt=[1], max_tokens=20, seed=0)
-        assert driver.engine.stats().guessed_tokens == 0
-    with pytest.raises(StartupError, match="could change the replies"):
-        Driver(hosted, speculative_model=str(tiny_model(vocab_size=60)))

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from logitd.engine.models.checkpoint import locate
 
@@ -30,9 +30,17 @@ TINY = {
 }
 
 
-def tiny_model(model_type="llama", *, seed=0, **config) -> Path:
-    """A folder with float32 random weights and SmolLM2's tokenizer. Equal arguments give the same folder."""
-    return _build(model_type, seed, json.dumps({**TINY, **config}, sort_keys=True))
+def tiny_model(model_type="llama", *, seed=0, within=None, **config) -> Path:
+    """A folder with float32 random weights and SmolLM2's tokenizer. Equal arguments give the same folder.
+
+    `within` is the config of a multimodal model, whose text this one is.
+    """
+    config = {"model_type": model_type, **TINY, **config}
+    return _build(seed, json.dumps({**within, "text_config": config} if within else config, sort_keys=True))
+
+
+def _auto_class(config):
+    return AutoModelForImageTextToText if hasattr(config, "text_config") else AutoModelForCausalLM
 
 
 def scratch_folder(name) -> Path:
@@ -43,16 +51,18 @@ def scratch_folder(name) -> Path:
 
 
 @cache
-def _build(model_type, seed, config):
-    folder = scratch_folder(f"tiny-{model_type}")
+def _build(seed, config):
+    config = AutoConfig.for_model(**json.loads(config))
+    folder = scratch_folder(f"tiny-{config.model_type}")
     with torch.random.fork_rng(), torch.no_grad():
         torch.manual_seed(seed)
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **json.loads(config)))
+        model = _auto_class(config).from_config(config)
         # Fresh norms are ones and fresh biases zeros, which would hide mistakes in both.
-        for parameter in model.parameters():
+        saved = model.state_dict().keys()
+        for parameter in (*model.parameters(), *(buffer for name, buffer in model.named_buffers() if name in saved)):
             parameter.add_(torch.randn_like(parameter) * 0.12)
     model.save_pretrained(folder)
-    if model.config.vocab_size >= TINY["vocab_size"]:  # Smaller ones take only ids, and need no network.
+    if config.get_text_config().vocab_size >= TINY["vocab_size"]:  # Smaller ones take only ids, and need no network.
         for name in ("tokenizer.json", "tokenizer_config.json"):
             shutil.copyfile(locate_smol() / name, folder / name)
     return folder
@@ -81,7 +91,8 @@ def real_text(model, length):
 
 @cache
 def reference_model(model):
-    return AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32, attn_implementation="eager").eval()
+    auto = _auto_class(AutoConfig.from_pretrained(model))
+    return auto.from_pretrained(model, dtype=torch.float32, attn_implementation="eager").eval()
 
 
 @torch.no_grad()

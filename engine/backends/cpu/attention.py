@@ -97,16 +97,20 @@ def attend(
     tile_sizes: Pointer,
     slot_table: Pointer,
     spans: Pointer,
+    sinks: Pointer,
     out: Pointer,
     tiles: int,
     ways: int,
     table_width: int,
     heads: int,
     kv_heads: int,
+    qkv_heads: int,
     dim: int,
+    value_dim: int,
     head_size: int,
     slot_size: int,
     reach: int,
+    has_sinks: int,
     scale: float,
     softcap: float,
 ) -> None:
@@ -131,7 +135,7 @@ def attend(
     at, size = scratch_layout(count, dim), state_size(dim)
 
     for query in range(count):
-        source = qkv + ((start + query // group) * (heads + 2 * kv_heads) + kv_head * group + query % group) * dim
+        source = qkv + ((start + query // group) * qkv_heads + kv_head * group + query % group) * dim
         _take_query(
             cache, source, memory + (at.queries + query * padded(dim)), memory + (at.scales + query * LANES), dim, scale
         )
@@ -155,8 +159,9 @@ def attend(
             elif span != first_span:
                 _fold(memory + (at.folded + query * size), states + query * size, dim)
     for query in range(count if ways == 1 else 0):
-        target = out + ((start + query // group) * heads + kv_head * group + query % group) * dim
-        _finish(memory + (at.folded + query * size), target, dim)
+        head = kv_head * group + query % group
+        target = out + ((start + query // group) * heads + head) * value_dim
+        _finish(memory + (at.folded + query * size), target, value_dim, sinks + head, has_sinks)
 
 
 def fold_spans(
@@ -164,18 +169,21 @@ def fold_spans(
     _: Pointer,
     spans: Pointer,
     positions: Pointer,
+    sinks: Pointer,
     out: Pointer,
     table_width: int,
     heads: int,
     dim: int,
+    value_dim: int,
     reach: int,
+    has_sinks: int,
 ) -> None:
     size, first = state_size(dim), _first_block(positions[row], reach) // SPAN
     for head in range(row * heads, (row + 1) * heads):
         states = spans + head * span_count(table_width) * size
         for span in range(first + 1, positions[row] // SPAN + 1):
             _fold(states + first * size, states + span * size, dim)
-        _finish(states + first * size, out + head * dim, dim)
+        _finish(states + first * size, out + head * value_dim, value_dim, sinks + head % heads, has_sinks)
 
 
 @inlined
@@ -217,8 +225,11 @@ def _fold(state: Pointer, later: Pointer, dim: int) -> None:
 
 
 @inlined
-def _finish(state: Pointer, target: Pointer, dim: int) -> None:
-    share = splat(1.0 / total(load(state + _WEIGHT)))
+def _finish(state: Pointer, target: Pointer, dim: int, sink: Pointer, has_sink: int) -> None:
+    weight = total(load(state + _WEIGHT))
+    if has_sink:
+        weight += largest(exp2(minimum(126.0, splat(sink[0]) * LOG2_E - load(state + _PEAK))))
+    share = splat(1.0 / weight)
     for index in range(0, dim, LANES):
         store_part(target + index, load(state + (_SUMS + index)) * share, dim - index)
 
@@ -240,11 +251,11 @@ def _attend_block(
 ) -> None:
     """Add one block of keys to `count` queries' states. `position` is the first query's, counted from the block."""
     cache, slots, left = block
-    width, size, depth = padded(dim), state_size(dim), depth_of(cache, slot_size)
+    width, size, depth = padded(dim), state_size(dim), depth_of(cache, dim)
     products, notes, units = scores + at.products, scores + at.notes, scores + at.units
     keys, queries = as_operand(scores + at.keys, cache), as_operand(scores + at.queries, cache)
     offsets, spare_values = retype(scores + at.offsets, np.int64), retype(scores + at.values, cache)
-    values = gather(cache, slot_size, slots, left, width, keys, offsets, spare_values, units, upcoming)
+    values = gather(cache, slot_size, depth, slots, left, width, keys, offsets, spare_values, units, upcoming)
     for first in range(max(0, -position) * group, count, TILE_ROWS):
         rows, state = min(TILE_ROWS, count - first), states + first * size
         multiply(rows, queries + first * width, width, keys, depth, scores)

@@ -10,14 +10,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from logitd.engine.backends.base import Attention, Backend, Batch, Linear, Summary
-from logitd.engine.backends.cpu import attention, dense, head, panels, resources
+from logitd.engine.backends.base import Backend, Summary
+from logitd.engine.backends.cpu import activations, attention, dense, experts, head, panels, resources, rowwise
 from logitd.engine.backends.cpu.cache import rotate_and_store, slot_size
 from logitd.engine.backends.cpu.capture import OnlyViews
 from logitd.engine.backends.cpu.lowering import HAS_FMA, LANES
 from logitd.engine.backends.cpu.operations import Operation, operation
 from logitd.engine.backends.cpu.tiles import PANEL, TILE_ROWS
 from logitd.engine.backends.cpu.workers import Workers
+from logitd.engine.backends.layers import Attention, Batch, Groups, Linear, Norm, Router
 from logitd.engine.backends.quantization import quantize_int8
 from logitd.engine.sizes import ceildiv, round_up
 from logitd.engine.step import Controls
@@ -43,6 +44,7 @@ class CpuBackend(Backend):
         self._recording: list[Operation] | None = None
         self._has_captured = False
         self._slab = self._nothing = torch.empty(0, dtype=torch.float32)
+        self._no_indices = self._nothing.view(torch.int32)
         self._buffers = [self._nothing]  # Captured steps point into the earlier ones.
 
     @property
@@ -57,15 +59,17 @@ class CpuBackend(Backend):
         memory = np.empty(size + 2 * _HUGE_PAGE, np.uint8)
         return torch.from_numpy(memory[-memory.ctypes.data % _HUGE_PAGE :][:size]).view(dtype).view(shape)
 
-    def new_linear(self, out_features: int, in_features: int, *, bias: bool = False, gated: bool = False) -> Linear:
-        count = ceildiv(out_features, PANEL // 2 if gated else PANEL)
+    def _new_matrices(
+        self, out_features: int, in_features: int, gated: bool, count: int
+    ) -> tuple[Tensor, Tensor | None]:
+        count *= ceildiv(out_features, PANEL // 2 if gated else PANEL)
         dtype = torch.int16 if self.quantization else torch.int32 if self._integers else torch.float32
         words = count * self._geometry(in_features).panel_size * dtype.itemsize // 4
         # Matrices share slabs, so that small ones get huge pages too.
         if words > len(self._slab):
             self._slab = self.empty(max(words, _SLAB_BYTES // 4))
         weight, self._slab = self._slab[:words].view(dtype).view(count, -1), self._slab[words:]
-        return Linear(out_features, in_features, gated, weight, self._new_bias(out_features, bias, gated))
+        return weight, None
 
     def load_rows(self, layer: Linear, first: int, matrix: Tensor) -> None:
         depth, geometry = layer.in_features, self._geometry(layer.in_features)
@@ -91,8 +95,8 @@ class CpuBackend(Backend):
             )
             first += len(part)
 
-    def new_cache(self, slots: int, kv_heads: int, head_dim: int) -> Tensor:
-        shape = (kv_heads, slots, slot_size(head_dim, self._integers))
+    def new_cache(self, slots: int, layer: Attention) -> Tensor:
+        shape = (layer.kv_heads, slots, slot_size(layer.head_dim, 1 if layer.latent else 2, self._integers))
         # Small pages: every head of every layer grows at once, and huge ones would all be faulted in by one step.
         return torch.empty(math.prod(shape) + PANEL, dtype=torch.int32 if self._integers else torch.float32)[
             :-PANEL
@@ -103,45 +107,120 @@ class CpuBackend(Backend):
         layout = {"depth": depth, "steps": steps, "panel_size": panel_size}
         self._issue(panels.embed, len(out), 0, weight=table.weight, token_ids=token_ids, out=out, **layout)
 
-    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor) -> None:
-        rows, width = x.shape
-        self._issue(dense.rms_norm, _row_tasks(rows), 0, x=x, weight=weight, out=out, rows=rows, width=width, eps=eps)
+    def norm(self, x: Tensor, layer: Norm, out: Tensor, *, accumulate: bool = False) -> None:
+        self._issue(
+            rowwise.norm,
+            _row_tasks(len(x)),
+            layer.width,
+            weight=layer.weight,
+            bias=self._or_nothing(layer.bias),
+            run=layer.width,
+            weights=len(layer.weight),
+            biased=layer.bias is not None,
+            centered=layer.centered,
+            eps=layer.eps,
+            **_row_by_row(x, out, accumulate),
+        )
 
-    def linear(self, x: Tensor, layer: Linear, out: Tensor, *, accumulate: bool = False) -> None:
-        rows, depth = x.shape
+    def multiply(self, x: Tensor, by: Tensor | float, out: Tensor, *, accumulate: bool = False) -> None:
+        if isinstance(by, Tensor):
+            factors = {"by": by[0], "by_width": by.shape[1], "by_stride": by.stride(0) * (len(by) > 1), "number": 1.0}
+        else:
+            factors = {"by": self._nothing, "by_width": 0, "by_stride": 0, "number": by}
+        self._issue(rowwise.multiply, _row_tasks(len(x)), 0, **factors, **_row_by_row(x, out, accumulate))
+
+    def linear(
+        self, x: Tensor, layer: Linear, out: Tensor, *, accumulate: bool = False, groups: Groups | None = None
+    ) -> None:
+        rows, depth, panel_count = len(out), layer.in_features, len(layer.weight) // layer.count
         steps, block_steps, panel_size = self._geometry(depth)
         layout = {"rows": rows, "steps": steps, "block_steps": block_steps, "stride": depth}
         if self._integers:
             layout["stride"] = steps + round_up(ceildiv(steps, block_steps), LANES)
-            words = self._buffer(rows * layout["stride"]).view(torch.int32)
-            self._issue(dense.round_inputs, _row_tasks(rows), 0, x=x, words=words, depth=depth, **layout)
-            x = words
         most_rows = max(8 * TILE_ROWS, _ROW_BLOCK_BYTES // (4 * layout["stride"]))
         block_rows = round_up(ceildiv(rows, ceildiv(rows, most_rows)), TILE_ROWS)
+        block_count, size = ceildiv(rows, block_rows), rows * layout["stride"]
+        blocks = order = self._no_indices
+        if groups is not None:
+            # Each matrix in use may leave one block short.
+            block_count = min(layer.count, rows) + (rows - min(layer.count, rows)) // block_rows
+            memory, order = self._buffer(size + 3 * (block_count + 1)), groups.order
+            inputs, blocks = (
+                memory.view(torch.int32 if self._integers else torch.float32),
+                memory[size:].view(torch.int32),
+            )
+            sizes = {"matrices": layer.count, "block_rows": block_rows, "block_count": block_count}
+            self._issue(experts.list_blocks, 1, 0, starts=groups.starts, blocks=blocks, **sizes)
+            source = {"x": x, "order": order, "repeats": rows // len(x), "depth": depth}
+            self._issue(experts.gather_inputs, _row_tasks(rows), 0, inputs=inputs, **source, **layout)
+            x = inputs
+        elif self._integers:
+            words = self._buffer(size).view(torch.int32)
+            self._issue(dense.round_inputs, _row_tasks(rows), 0, x=x, words=words, depth=depth, **layout)
+            x = words
         self._issue(
             dense.linear,
-            ceildiv(rows, block_rows) * len(layer.weight),
+            block_count * panel_count,
             dense.linear_scratch(steps if self.quantization else 0)[-1],
             x=x,
             weight=layer.weight,
             bias=self._or_nothing(layer.bias),
             out=out,
             width=layer.out_features,
-            panels=len(layer.weight),
+            blocks=blocks,
+            order=order,
+            panels=panel_count,
             panel_size=panel_size,
             block_rows=block_rows,
             biased=layer.bias is not None,
             gated=layer.gated,
             accumulate=accumulate,
+            grouped=groups is not None,
+            activation=activations.CODES[layer.activation.kind],
+            scale=layer.scale,
+            limit=layer.activation.limit,
+            slope=layer.activation.slope,
             **layout,
         )
+
+    def route(self, logits: Tensor, router: Router, chosen: Tensor, shares: Tensor) -> None:
+        rows, count = logits.shape
+        self._issue(
+            experts.route,
+            _row_tasks(rows),
+            experts.route_scratch(count, router.groups)[-1],
+            logits=logits,
+            bias=self._or_nothing(router.bias),
+            expert_scales=self._or_nothing(router.expert_scales),
+            chosen=chosen,
+            shares=shares,
+            rows=rows,
+            count=count,
+            picks=chosen.shape[1],
+            groups=router.groups,
+            kept_groups=router.kept_groups,
+            sigmoid=router.sigmoid,
+            biased=router.bias is not None,
+            normalized=router.least_total is not None,
+            scaled=router.expert_scales is not None,
+            least_total=router.least_total or 0.0,
+            scale=router.scale,
+        )
+
+    def group(self, chosen: Tensor, groups: Groups) -> None:
+        sizes = {"products": len(groups.order), "matrices": len(groups.starts) - 1}
+        self._issue(experts.group, 1, len(groups.starts), chosen=chosen, **groups._asdict(), **sizes)
+
+    def mix(self, results: Tensor, shares: Tensor, out: Tensor, *, accumulate: bool = False) -> None:
+        sizes = {"rows": len(out), "width": out.shape[1], "picks": shares.shape[1], "accumulate": accumulate}
+        self._issue(experts.mix, _row_tasks(len(out)), 0, results=results, shares=shares, out=out, **sizes)
 
     def attend(self, qkv: Tensor, layer: Attention, cache: Tensor, batch: Batch, out: Tensor) -> None:
         rows, tiles, table_width = len(qkv), len(batch.tile_starts), batch.slot_table.shape[1]
         group, reach = layer.heads // layer.kv_heads, layer.window or table_width
         common = {"positions": batch.positions, "heads": layer.heads, "dim": layer.head_dim}
-        cached = {"qkv": qkv, "cache": cache, "kv_heads": layer.kv_heads, "slot_size": cache.shape[2]}
-        cached["head_size"] = math.prod(cache.shape[1:])
+        cached = {"qkv": qkv, "cache": cache, "slot_size": cache.shape[2], "head_size": math.prod(cache.shape[1:])}
+        _, keys, values = layer.qkv_heads
         self._issue(
             rotate_and_store,
             _row_tasks(rows),
@@ -151,10 +230,15 @@ class CpuBackend(Backend):
             query_norm=self._or_nothing(layer.query_norm),
             key_norm=self._or_nothing(layer.key_norm),
             key_offset=self._or_nothing(layer.key_offset),
+            query_scales=self._or_nothing(layer.query_scales),
             rows=rows,
-            rotated=layer.rotary is not None,
+            keys=keys,
+            values=values,
+            first_turned=layer.latent,
+            turned=0 if layer.rotary is None else layer.rotary.shape[1],
             normed=layer.query_norm is not None,
             offset=layer.key_offset is not None,
+            scaled=layer.query_scales is not None,
             eps=layer.norm_eps,
             **common | cached,
         )
@@ -164,20 +248,25 @@ class CpuBackend(Backend):
         states = rows * layer.heads * most_spans * attention.state_size(layer.head_dim)
         common |= {
             "spans": self._buffer(states if ways > 1 else 0),
+            "sinks": self._or_nothing(layer.sinks),
+            "has_sinks": layer.sinks is not None,
             "out": out,
+            "value_dim": layer.value_dim,
             "table_width": table_width,
             "reach": reach,
         }
         self._issue(
             attention.attend,
             tiles * layer.kv_heads * ways,
-            attention.scratch_layout(self.tile_rows(group) * group, layer.head_dim).end,
+            attention.scratch_layout(self.tile_rows(layer) * group, layer.head_dim).end,
             seats=batch.seats,
             tile_starts=batch.tile_starts,
             tile_sizes=batch.tile_sizes,
             slot_table=batch.slot_table,
             tiles=tiles,
             ways=ways,
+            kv_heads=layer.kv_heads,
+            qkv_heads=sum(layer.qkv_heads),
             scale=layer.scale,
             softcap=layer.softcap,
             **common | cached,
@@ -205,8 +294,8 @@ class CpuBackend(Backend):
     def ban(self, logits: Tensor, bits: Tensor) -> None:
         self._issue(head.ban, len(logits), 0, logits=logits, bits=bits, width=logits.shape[1])
 
-    def tile_rows(self, heads_per_kv_head: int) -> int:
-        return min(64, max(1, _QUERIES_PER_TILE // heads_per_kv_head))
+    def tile_rows(self, layer: Attention) -> int:
+        return min(64, max(1, _QUERIES_PER_TILE * layer.kv_heads // layer.heads))
 
     def bucket(self, rows: int) -> int:
         return rows  # A recording is cheap, so each size gets its own and nothing is padded.
@@ -221,8 +310,11 @@ class CpuBackend(Backend):
         finally:
             self._recording = None
 
-    def cache_budget(self, worst_step: Callable[[], object], utilization: float) -> int:
+    def free_memory(self) -> int:
         return resources.free_memory()
+
+    def cache_budget(self, worst_step: Callable[[], object], utilization: float) -> int:
+        return self.free_memory()
 
     def settle(self) -> None:
         """Keep torch's operations on this thread serial: its OpenMP pool would fight the workers for the cores."""
@@ -255,6 +347,12 @@ class CpuBackend(Backend):
 
 def _row_tasks(rows: int) -> int:
     return ceildiv(rows, dense.ROWS_PER_TASK)
+
+
+def _row_by_row(x: Tensor, out: Tensor, accumulate: bool) -> dict[str, Any]:
+    """Some columns of a tensor are passed as their first row, and the distance to the next."""
+    strides = {"x_stride": x.stride(0), "out_stride": out.stride(0)}
+    return {"x": x[0], "out": out[0], "rows": len(x), "width": x.shape[1], "accumulate": accumulate, **strides}
 
 
 def _output(dtype: type[np.generic], *shape: int) -> Tensor:

@@ -1,14 +1,15 @@
 """Writes keys and values to the cache, and brings a block of them into the shape that a product needs.
 
 The cache is [kv_heads, slots, 2 * depth]: a key, then a value. When it holds whole numbers, their two units follow.
-Slack at its end lets a last panel overhang.
+A latent key is its own value, and is stored once. Slack at its end lets a last panel overhang.
 """
 
 import numpy as np
 
-from logitd.engine.backends.cpu.dense import ROWS_PER_TASK, normalize
+from logitd.engine.backends.cpu.dense import ROWS_PER_TASK
 from logitd.engine.backends.cpu.integers import dot_size, height, holds_integers, interleave, store_integers
 from logitd.engine.backends.cpu.lowering import LANES, inlined
+from logitd.engine.backends.cpu.rowwise import normalize
 from logitd.engine.backends.cpu.tiles import PANEL, transpose
 from logitd.engine.backends.cpu.vectors import Pointer, load_part, prefetch, retype, store_part
 from logitd.engine.sizes import round_up
@@ -18,13 +19,13 @@ BLOCK = PANEL  # Keys are walked in blocks of this many positions, counted from 
 Upcoming = tuple[Pointer, Pointer, int]  # The block that is needed next: its head's cache, its slots and their count.
 
 
-def slot_size(dim: int, integers: bool) -> int:
-    return round_up(dim, 2 * LANES) + 2 if integers else 2 * dim
+def slot_size(dim: int, vectors: int, integers: bool) -> int:
+    return vectors * round_up(dim, 2 * LANES) // 2 + 2 if integers else vectors * dim
 
 
 @inlined
-def depth_of(cache: Pointer, slot_size: int) -> int:
-    return slot_size // 2 - 1 if holds_integers(cache) else slot_size // 2
+def depth_of(cache: Pointer, dim: int) -> int:
+    return (dim + 2 * LANES - 1) // (2 * LANES) * LANES if holds_integers(cache) else dim
 
 
 def rotate_and_store(
@@ -38,33 +39,41 @@ def rotate_and_store(
     query_norm: Pointer,
     key_norm: Pointer,
     key_offset: Pointer,
+    query_scales: Pointer,
     rows: int,
     heads: int,
-    kv_heads: int,
+    keys: int,
+    values: int,
     dim: int,
     head_size: int,
     slot_size: int,
-    rotated: int,
+    first_turned: int,
+    turned: int,
     normed: int,
     offset: int,
+    scaled: int,
     eps: float,
 ) -> None:
-    half, depth = dim // 2, depth_of(cache, slot_size)
+    half, depth = turned // 2, depth_of(cache, dim)
     for row in range(task * ROWS_PER_TASK, min(rows, (task + 1) * ROWS_PER_TASK)):
-        first, angles = qkv + row * (heads + 2 * kv_heads) * dim, rotary + positions[row] * dim
-        for head in range(heads + kv_heads):
+        first, angles = qkv + row * (heads + keys + values) * dim, rotary + positions[row] * turned
+        for head in range(heads + keys):
             x = first + head * dim
             if normed:
                 normalize(x, query_norm if head < heads else key_norm, x, dim, eps)
-            for index in range(0, half if rotated else 0, LANES):
+            x = x + first_turned
+            for index in range(0, half, LANES):
                 left = half - index
                 cos, sin = load_part(angles + index, left), load_part(angles + (half + index), left)
                 low, high = load_part(x + index, left), load_part(x + (half + index), left)
                 store_part(x + index, low * cos - high * sin, left)
                 store_part(x + (half + index), high * cos + low * sin, left)
-        for head in range(2 * kv_heads):
-            x, is_value = first + (heads + head) * dim, head // kv_heads
-            slot = cache + (head % kv_heads * head_size + slots[row] * slot_size)
+        for index in range(0, heads * dim if scaled else 0, LANES):
+            left = heads * dim - index
+            store_part(first + index, load_part(first + index, left) * query_scales[positions[row]], left)
+        for head in range(keys + values):
+            x, is_value = first + (heads + head) * dim, head // keys
+            slot = cache + (head % keys * head_size + slots[row] * slot_size)
             for index in range(0, dim, LANES):
                 value = load_part(x + index, dim - index)
                 if offset and not is_value:
@@ -75,7 +84,7 @@ def rotate_and_store(
                     store_part(slot + (is_value * depth + index), value, dim - index)
             if holds_integers(cache):
                 unit = store_integers(slot + is_value * depth, x, dim, height(x, dim) if is_value else dot_size(x, dim))
-                store_part(retype(slot + 2 * depth, np.float32) + is_value, unit, 1)
+                store_part(retype(slot + (slot_size - 2), np.float32) + is_value, unit, 1 if values else 2)
 
 
 @inlined
@@ -91,6 +100,7 @@ def _prefetch_slot(upcoming: Upcoming, index: int, slot_size: int) -> None:
 def gather(
     cache: Pointer,
     slot_size: int,
+    depth: int,
     slots: Pointer,
     left: int,
     width: int,
@@ -105,7 +115,7 @@ def gather(
     `keys` becomes [depth, BLOCK]. Row i of the values starts at `offsets[i]` from the returned pointer; floats
     stay in the cache, and words go to `values` [BLOCK / 2, width]. `units` becomes [2, BLOCK].
     """
-    depth = depth_of(cache, slot_size)
+    first_value = cache + (slot_size - depth - (2 if holds_integers(cache) else 0))
     for first in range(0, BLOCK, LANES):
         for key in range(first, first + LANES):
             offset = offsets[key] = slots[min(key, left - 1)] * slot_size
@@ -113,17 +123,17 @@ def gather(
             if not (holds_integers(cache) and key % 2):
                 _prefetch_slot(upcoming, key // 2 if holds_integers(cache) else key, slot_size)
             if holds_integers(cache):
-                stored = retype(cache + (offset + 2 * depth), np.float32)
+                stored = retype(cache + (offset + slot_size - 2), np.float32)
                 units[key], units[BLOCK + key] = stored[0], stored[1]
         for index in range(0, depth if first < left else 0, LANES):
             transpose(cache + index, offsets + first, keys + (index * BLOCK + first))
     if not holds_integers(cache):
-        return cache + depth
+        return first_value
     for word in range(BLOCK // 2):
         _prefetch_slot(upcoming, BLOCK // 2 + word, slot_size)
         key = word + word // LANES * LANES
         for index in range(0, depth if key < left else 0, LANES):
-            source = cache + (depth + index)
+            source = first_value + index
             interleave(source + offsets[key], source + offsets[key + LANES], values + (word * width + 2 * index))
         offsets[word] = word * width
     return values

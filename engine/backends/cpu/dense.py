@@ -1,28 +1,22 @@
-"""The matrix product, the rounding of its input, and the norm that feeds it."""
-
-import math
+"""The matrix product, and the rounding of its input."""
 
 import numpy as np
 
+from logitd.engine.backends.cpu.activations import activate
 from logitd.engine.backends.cpu.integers import RUN, as_operand, dot_size, holds_integers, store_integers
 from logitd.engine.backends.cpu.lowering import LANES, inlined
 from logitd.engine.backends.cpu.panels import column_units, expand, holds_codes, step_of, step_offset
 from logitd.engine.backends.cpu.tiles import GROUP_STEPS, PANEL, TILE_ROWS, multiply_weights
 from logitd.engine.backends.cpu.vectors import (
-    LOG2_E,
     Pointer,
     Vector,
-    exp2,
-    fma,
     load,
     load_part,
-    minimum,
     prefetch,
     retype,
     splat,
     store,
     store_part,
-    total,
 )
 
 ROWS_PER_TASK = 8  # Of the kernels that work row by row.
@@ -54,6 +48,8 @@ def linear(
     weight: Pointer,
     bias: Pointer,
     out: Pointer,
+    blocks: Pointer,
+    order: Pointer,
     rows: int,
     stride: int,
     steps: int,
@@ -65,15 +61,31 @@ def linear(
     biased: int,
     gated: int,
     accumulate: int,
+    grouped: int,
+    activation: int,
+    scale: float,
+    limit: float,
+    slope: float,
 ) -> None:
-    """A task is one block of rows times one panel. `x` is float32, or what `round_inputs` wrote."""
+    """A task is one block of rows times one panel. `x` is float32, or what `round_inputs` wrote.
+
+    With a stack of matrices, `blocks` is what `list_blocks` wrote, and row i's result goes to row `order[i]`.
+    """
     panel, first = task % panels, task // panels * block_rows
-    count = min(block_rows, rows - first)
+    count, onward = min(block_rows, rows - first), 1
+    if grouped:
+        entry = blocks + 3 * (task // panels)
+        member, first, count = entry[0], entry[1], entry[2]
+        if count == 0:
+            return
+        weight, bias = weight + member * panels * panel_size, bias + member * (1 + gated) * width
+        if panel == panels - 1:
+            onward += (entry[3] - member - 1) * panels
     tiles = (count + TILE_ROWS - 1) // TILE_ROWS
     matrix, columns = weight + panel * panel_size, PANEL // 2 if gated else PANEL
     units, offsets = column_units(matrix, steps), bias + panel * columns
     # The next panel is fetched while this one is used, so that memory and arithmetic overlap.
-    following = matrix + panel_size
+    following = matrix + onward * panel_size
     for column in range(0, PANEL, LANES):
         prefetch(column_units(following, steps) + column)
     expanded, shares_expansion = as_operand(sums + linear_scratch(steps)[0], weight), holds_codes(weight) and tiles > 2
@@ -99,13 +111,16 @@ def linear(
             for column in range(0, min(columns, width - panel * columns), LANES):
                 place, left = sums + ((row - start) * PANEL + column), width - panel * columns - column
                 biases = left if biased else 0
-                value = _output(weight, place, units + column, offsets + column, biases)
+                value = _output(weight, place, units + column, offsets + column, biases) * scale
+                up = splat(1.0)
                 if gated:
                     up = _output(
                         weight, place + columns, units + (columns + column), offsets + (width + column), biases
                     )
-                    value = value / (1.0 + exp2(minimum(value * -LOG2_E, 126.0))) * up
-                target = out + (row * width + panel * columns + column)
+                    up = up * scale
+                if activation or gated:
+                    value = activate(activation, value, up, limit, slope)
+                target = out + ((order[row] if grouped else row) * width + panel * columns + column)
                 store_part(target, value + load_part(target, left) if accumulate else value, left)
 
 
@@ -113,24 +128,3 @@ def linear(
 def _output(weight: Pointer, sums: Pointer, units: Pointer, bias: Pointer, biases: int) -> Vector:
     value = load(sums) * load(units) if holds_integers(weight) else load(sums)
     return value + load_part(bias, biases) if biases else value
-
-
-@inlined
-def normalize(x: Pointer, weight: Pointer, out: Pointer, width: int, eps: float) -> None:
-    sums = splat(0.0)
-    for index in range(0, width, LANES):
-        value = load_part(x + index, width - index)
-        sums = fma(value, value, sums)
-    squares = float(total(sums))
-    # If the squares overflow, the last term gives NaN where the scale would be a plausible 0.
-    scale = splat(1.0 / math.sqrt(squares / width + eps) + 0.0 * squares)
-    for index in range(0, width, LANES):
-        left = width - index
-        store_part(out + index, load_part(x + index, left) * scale * load_part(weight + index, left), left)
-
-
-def rms_norm(
-    task: int, _: Pointer, x: Pointer, weight: Pointer, out: Pointer, rows: int, width: int, eps: float
-) -> None:
-    for row in range(task * ROWS_PER_TASK, min(rows, (task + 1) * ROWS_PER_TASK)):
-        normalize(x + row * width, weight, out + row * width, width, eps)

@@ -27,7 +27,7 @@ _ELEMENTS = {
     torch.int32: types.int32,
 }
 # An operation's fields are int64: the kernel's address, the task count, the floats' bits, then the other arguments.
-_FLOATS, _INTEGERS = 3, 18
+_FLOATS, _INTEGERS = 3, 22
 TASKS, FIELDS = 1, 2 + _FLOATS + _INTEGERS
 compiler = Compiler(Path(__file__).parent)
 

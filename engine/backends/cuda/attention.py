@@ -14,13 +14,15 @@ import triton
 import triton.language as tl
 from torch import Tensor, float32
 
-from logitd.engine.backends.base import Attention, Batch
+from logitd.engine.backends.cuda.activations import tanh
 from logitd.engine.backends.cuda.card import Card
+from logitd.engine.backends.layers import Attention, Batch
 from logitd.engine.sizes import ceildiv
 
 _SPAN_UNIT = tl.constexpr(64)  # Span s starts at s * (s + 1) units. A unit is a whole number of key blocks.
 _NO_PEAK = tl.constexpr(-1e30)  # Finite, so that two empty states can be folded.
 _LOG2_E = tl.constexpr(log2(e))
+_WIDEST_USUAL_HEAD = 256  # The sums of 64 wider ones would not fit in registers.
 _MOST_SPREAD_ROWS = 128  # Bounds the memory for spans that wait to be folded.
 
 
@@ -44,11 +46,11 @@ def _fold(
 
 
 @triton.jit
-def _tanh(x: tl.tensor) -> tl.tensor:
-    """The exponential form cancels near zero, where most capped scores lie; the series is exact there."""
-    square = x * x
-    series = x + x * square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835))))
-    return tl.where(square < 0.0625, series, 1 - 2 / (tl.exp(2 * x) + 1))
+def _share(peak: tl.tensor, mass: tl.tensor, sinks: tl.tensor | None, head: tl.tensor) -> tl.tensor:
+    """What turns a finished softmax's sums into its result."""
+    if sinks is not None:
+        mass += tl.exp2(tl.minimum(tl.load(sinks + head) * _LOG2_E - peak, 126.0))
+    return tl.div_rn(1.0, mass)[:, None]
 
 
 @triton.jit(
@@ -65,6 +67,7 @@ def _attend(
     tile_starts: tl.tensor,
     tile_sizes: tl.tensor,
     slot_table: tl.tensor,
+    sinks: tl.tensor | None,
     span_states: tl.tensor,  # [rows, heads, spans, 2]: peak and mass
     span_sums: tl.tensor,  # [rows, heads, spans, head_dim]
     out: tl.tensor,
@@ -75,8 +78,12 @@ def _attend(
     window: tl.int32,
     spans: tl.int32,
     HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
+    HEAD_DIM: tl.constexpr,  # Of a value.
+    KEY_DIM: tl.constexpr,
+    LATENT: tl.constexpr,
+    TAIL_DIMS: tl.constexpr,
     SOFTCAP: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
@@ -86,21 +93,26 @@ def _attend(
     start = tl.load(tile_starts + tl.program_id(0))
     if size == 0:
         return
-    kv_head = tl.program_id(1)
+    SLOT: tl.constexpr = KEY_DIM if LATENT else 2 * HEAD_DIM
+    kv_head = tl.program_id(1) * GROUP // (HEADS // KV_HEADS)
     spread = tl.num_programs(2) > 1
     first_position = tl.load(positions + start)
     table = slot_table + tl.load(seats + start).to(tl.int64) * table_stride
-    head_cache = cache + kv_head.to(tl.int64) * slot_count * (2 * HEAD_DIM)
+    head_cache = cache + kv_head.to(tl.int64) * slot_count * SLOT
     first_key, key_end = tl.maximum(first_position - window + 1, 0), first_position + size
 
     # The query heads that share this key head are packed into the tile, so keys are read once for all of them.
     token = tl.arange(0, QUERIES) // GROUP
-    head = kv_head * GROUP + tl.arange(0, QUERIES) % GROUP
+    head = tl.program_id(1) * GROUP + tl.arange(0, QUERIES) % GROUP
     row = (start + token).to(tl.int64)
     position = first_position + token
     dim = tl.arange(0, DIMS)[None, :]
     real = (token < size)[:, None] & (dim < HEAD_DIM)
-    query = tl.load(queries + (row * HEADS + head)[:, None] * HEAD_DIM + dim, mask=real, other=0.0)
+    source = queries + (row * HEADS + head)[:, None] * KEY_DIM
+    query = tl.load(source + dim, mask=real, other=0.0)
+    if LATENT:  # A key goes on past its value.
+        tail = HEAD_DIM + tl.arange(0, TAIL_DIMS)[None, :]
+        query_tail = tl.load(source + tail, mask=(token < size)[:, None] & (tail < KEY_DIM), other=0.0)
 
     peak = tl.full((QUERIES,), _NO_PEAK, tl.float32)
     mass = tl.zeros((QUERIES,), tl.float32)
@@ -115,13 +127,16 @@ def _attend(
             key = block + tl.arange(0, KEYS)
             # Slots outside the tile's view may hold NaN, so the nearest one inside stands in for them.
             slot = tl.load(table + tl.minimum(tl.maximum(key, first_key), key_end - 1))
-            cached = head_cache + slot.to(tl.int64)[:, None] * (2 * HEAD_DIM) + dim
-            block_keys = tl.load(cached, mask=dim < HEAD_DIM, other=0.0)
-            block_values = tl.load(cached + HEAD_DIM, mask=dim < HEAD_DIM, other=0.0)
+            cached = head_cache + slot.to(tl.int64)[:, None] * SLOT
+            block_keys = tl.load(cached + dim, mask=dim < HEAD_DIM, other=0.0)
+            block_values = block_keys if LATENT else tl.load(cached + HEAD_DIM + dim, mask=dim < HEAD_DIM, other=0.0)
 
             scores = tl.dot(query, tl.trans(block_keys), input_precision="ieee")
+            if LATENT:
+                key_tails = tl.load(cached + tail, mask=tail < KEY_DIM, other=0.0)
+                scores = tl.dot(query_tail, tl.trans(key_tails), scores, input_precision="ieee")
             if SOFTCAP > 0:
-                scores = _tanh(scores * (scale / SOFTCAP)) * (SOFTCAP * _LOG2_E)
+                scores = tanh(scores * (scale / SOFTCAP)) * (SOFTCAP * _LOG2_E)
             else:
                 scores *= scale * _LOG2_E
             distance = (position[:, None] - key[None, :]).to(tl.uint32)  # Later keys wrap round to beyond any window.
@@ -142,12 +157,13 @@ def _attend(
             peak, mass, values = _fold(peak, mass, values, span_peak, span_mass, span_values)
     if not spread:
         target = out + (row * out_stride + head * HEAD_DIM)[:, None] + dim
-        tl.store(target, values * tl.div_rn(1.0, mass)[:, None], mask=real)
+        tl.store(target, values * _share(peak, mass, sinks, head), mask=real)
 
 
 @triton.jit(do_not_specialize=["positions", "window", "spans"])
 def _fold_spans(
     positions: tl.tensor,
+    sinks: tl.tensor | None,
     span_states: tl.tensor,
     span_sums: tl.tensor,
     out: tl.tensor,
@@ -171,33 +187,39 @@ def _fold_spans(
         span_values = tl.load(span_sums + entry[:, None] * HEAD_DIM + dim, mask=dim < HEAD_DIM)
         peak, mass, values = _fold(peak, mass, values, span_peak, span_mass, span_values)
     target = out + (row * out_stride + head * HEAD_DIM)[:, None] + dim
-    tl.store(target, values * tl.div_rn(1.0, mass)[:, None], mask=dim < HEAD_DIM)
+    tl.store(target, values * _share(peak, mass, sinks, head), mask=dim < HEAD_DIM)
 
 
-def tile_queries(heads_per_kv_head: int) -> int:
-    return max(64, 1 << (heads_per_kv_head - 1).bit_length())
+def tile_shape(layer: Attention) -> tuple[int, int]:
+    """The queries in one program, and how many heads they come from. All these heads share one key head."""
+    group = layer.heads // layer.kv_heads
+    if layer.value_dim <= _WIDEST_USUAL_HEAD:
+        return max(64, triton.next_power_of_2(group)), group
+    return 32, max(heads for heads in range(1, 33) if group % heads == 0)
 
 
 def attend(queries: Tensor, layer: Attention, cache: Tensor, batch: Batch, out: Tensor, card: Card) -> None:
     rows, tiles, longest = queries.shape[0], batch.tile_starts.shape[0], batch.slot_table.shape[1]
-    group, window = layer.heads // layer.kv_heads, min(layer.window or longest, longest)
-    dims = max(16, triton.next_power_of_2(layer.head_dim))
+    (tile_queries, group), window = tile_shape(layer), min(layer.window or longest, longest)
+    dims = max(16, triton.next_power_of_2(layer.value_dim))
     head_bytes = dims * cache.element_size()
     # Half of the stages fetch slots, so five keep two blocks of keys on their way. Two programs still fit on Hopper.
     roomy = card.shared_bytes > 160 << 10
     warps, stages = (8, 3 if roomy else 1) if cache.dtype == float32 else (4, 5 if roomy else 3)
+    if dims > _WIDEST_USUAL_HEAD:
+        warps, stages = 8, 3 if roomy and cache.dtype != float32 else 1
 
     spans = (isqrt((longest - 1) // _SPAN_UNIT.value * 4 + 1) + 1) // 2
     spread = 1
     if rows <= _MOST_SPREAD_ROWS:
-        spread = min(spans, ceildiv(4 * card.multiprocessors, tiles * layer.kv_heads))
+        spread = min(spans, ceildiv(4 * card.multiprocessors, tiles * layer.heads // group))
     entries = rows * layer.heads * spans if spread > 1 else 1
     span_states = out.new_empty(entries, 2, dtype=float32)
-    span_sums = out.new_empty(entries, layer.head_dim, dtype=float32)
+    span_sums = out.new_empty(entries, layer.value_dim, dtype=float32)
 
     # The two kernels must round a fold alike, so neither lets the compiler fuse products into sums.
-    common = {"HEADS": layer.heads, "HEAD_DIM": layer.head_dim, "DIMS": dims, "enable_fp_fusion": False}
-    _attend[(tiles, layer.kv_heads, spread)](
+    common = {"HEADS": layer.heads, "HEAD_DIM": layer.value_dim, "DIMS": dims, "enable_fp_fusion": False}
+    _attend[(tiles, layer.heads // group, spread)](
         queries,
         cache,
         batch.positions,
@@ -205,6 +227,7 @@ def attend(queries: Tensor, layer: Attention, cache: Tensor, batch: Batch, out: 
         batch.tile_starts,
         batch.tile_sizes,
         batch.slot_table,
+        layer.sinks,
         span_states,
         span_sums,
         out,
@@ -214,15 +237,19 @@ def attend(queries: Tensor, layer: Attention, cache: Tensor, batch: Batch, out: 
         batch.slot_table.stride(0),
         window,
         spans,
+        KV_HEADS=layer.kv_heads,
         GROUP=group,
+        KEY_DIM=layer.head_dim,
+        LATENT=layer.latent > 0,
+        TAIL_DIMS=max(16, triton.next_power_of_2(layer.head_dim - layer.value_dim)),
         SOFTCAP=float(layer.softcap),
-        QUERIES=tile_queries(group),
-        KEYS=min(64, (16 << 10) // head_bytes),
+        QUERIES=tile_queries,
+        KEYS=min(64, max(16, (16 << 10) // head_bytes)),
         num_warps=warps,
         num_stages=stages,
         **common,
     )
     # An empty grid launches nothing, but has the kernel compiled whichever kind of step comes first.
     _fold_spans[(rows if spread > 1 else 0, layer.heads)](
-        batch.positions, span_states, span_sums, out, out.stride(0), window, spans, num_warps=1, **common
+        batch.positions, layer.sinks, span_states, span_sums, out, out.stride(0), window, spans, num_warps=1, **common
     )

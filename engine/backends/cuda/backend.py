@@ -11,10 +11,11 @@ import triton
 from numpy.typing import NDArray
 from torch import Tensor
 
-from logitd.engine.backends.base import Attention, Backend, Batch, Linear, Summary
-from logitd.engine.backends.cuda import attention, matmul, norm, rotary, sampling, summary
+from logitd.engine.backends.base import Backend, Summary
+from logitd.engine.backends.cuda import attention, experts, matmul, rotary, rowwise, sampling, summary
 from logitd.engine.backends.cuda.card import describe
 from logitd.engine.backends.cuda.check import check_kernels
+from logitd.engine.backends.layers import Attention, Batch, Groups, Linear, Norm, Router
 from logitd.engine.sizes import round_up
 from logitd.engine.step import Controls
 
@@ -52,18 +53,34 @@ class CudaBackend(Backend):
     def embed(self, table: Linear, token_ids: Tensor, out: Tensor) -> None:
         out.copy_(table.rows(token_ids))
 
-    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor) -> None:
-        norm.rms_norm(x, weight, eps, out)
+    def norm(self, x: Tensor, layer: Norm, out: Tensor, *, accumulate: bool = False) -> None:
+        rowwise.norm(x, layer, out, accumulate)
 
-    def linear(self, x: Tensor, layer: Linear, out: Tensor, *, accumulate: bool = False) -> None:
-        kind = (layer.weight.shape, layer.in_features, layer.gated, layer.bias is None, accumulate)
+    def multiply(self, x: Tensor, by: Tensor | float, out: Tensor, *, accumulate: bool = False) -> None:
+        rowwise.multiply(x, by, out, accumulate)
+
+    def linear(
+        self, x: Tensor, layer: Linear, out: Tensor, *, accumulate: bool = False, groups: Groups | None = None
+    ) -> None:
+        form = (layer.gated, layer.bias is None, layer.activation, layer.scale, layer.count, accumulate, out.dtype)
+        kind = (layer.weight.shape, layer.in_features, *form)
         if kind not in self._compiled_matmuls:
             # All tiles at once, so that no later row count has to wait for the compiler.
             self._compiled_matmuls.add(kind)
             for tile in matmul.tiles(self.dtype):
-                matmul.matmul(x[:0], layer, out, accumulate, tile, self.card)
-        tile = matmul.choose_tile(x.shape[0], layer.weight.shape[0], self.dtype, self.card)
-        matmul.matmul(x, layer, out, accumulate, tile, self.card)
+                matmul.matmul(x, layer, out[:0], accumulate, tile, self.card, groups)
+        columns = layer.weight.shape[0] // layer.count
+        tile = matmul.choose_tile(out.shape[0], columns, layer.count, self.dtype, self.card)
+        matmul.matmul(x, layer, out, accumulate, tile, self.card, groups)
+
+    def route(self, logits: Tensor, router: Router, chosen: Tensor, shares: Tensor) -> None:
+        experts.route(logits, router, chosen, shares)
+
+    def group(self, chosen: Tensor, groups: Groups) -> None:
+        experts.group(chosen, groups)
+
+    def mix(self, results: Tensor, shares: Tensor, out: Tensor, *, accumulate: bool = False) -> None:
+        experts.mix(results, shares, out, accumulate)
 
     def attend(self, qkv: Tensor, layer: Attention, cache: Tensor, batch: Batch, out: Tensor) -> None:
         queries = rotary.rotate_and_store(qkv, layer, cache, batch)
@@ -78,8 +95,9 @@ class CudaBackend(Backend):
     def verify(self, layer: Attention) -> None:
         check_kernels(self, self.card, layer)
 
-    def tile_rows(self, heads_per_kv_head: int) -> int:
-        return attention.tile_queries(heads_per_kv_head) // heads_per_kv_head
+    def tile_rows(self, layer: Attention) -> int:
+        queries, heads = attention.tile_shape(layer)
+        return queries // heads
 
     def bucket(self, rows: int) -> int | None:
         """Matmul tiles have at least 64 rows, so this padding is nearly free."""
@@ -115,6 +133,9 @@ class CudaBackend(Backend):
             return super().fence()
         event: torch.cuda.Event = torch.cuda.current_stream().record_event()
         return event.synchronize
+
+    def free_memory(self) -> int:
+        return 1 << 34 if self.card.interpreted else torch.cuda.mem_get_info()[0]
 
     def cache_budget(self, worst_step: Callable[[], object], utilization: float) -> int:
         if self.card.interpreted:

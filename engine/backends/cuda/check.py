@@ -6,9 +6,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from logitd.engine.backends.base import Attention, Backend, Batch, Linear
+from logitd.engine.backends.base import Backend
 from logitd.engine.backends.cuda import matmul
 from logitd.engine.backends.cuda.card import Card
+from logitd.engine.backends.layers import Attention, Batch, Groups, Linear, Norm, Router
 from logitd.engine.backends.reference import ReferenceBackend
 from logitd.engine.step import Controls
 from logitd.errors import StartupError
@@ -61,20 +62,35 @@ class _Probe:
     def results(self, layer: Attention) -> dict[str, Tensor]:
         backend = self._backend
         normed, gated = (backend.empty(rows, _WIDTH, dtype=backend.activation_dtype) for rows in (3, _ROWS))
-        backend.rms_norm(self._random(3, _WIDTH), self._random(_WIDTH), 1e-6, normed)
+        backend.norm(self._random(3, _WIDTH), Norm(_WIDTH, 1e-6, self._random(_WIDTH)), normed)
         backend.linear(*self.product(gated=True), gated)
         residual = self._random(_ROWS, _WIDTH)
         backend.linear(*self.product(gated=False), residual, accumulate=True)
-        return {"norm": normed, "gated matmul": gated, "matmul": residual, **self._attention(layer), **self._head()}
+        dense = {"norm": normed, "gated matmul": gated, "matmul": residual}
+        return dense | self._experts() | self._attention(layer) | self._head()
 
     def product(self, *, gated: bool) -> tuple[Tensor, Linear]:
         linear = self._backend.new_linear(_WIDTH, _WIDTH, gated=gated)
         self._backend.load_linear(linear, self._random(*linear.weight.shape) / 16)
         return self._random(_ROWS, _WIDTH).to(self._backend.activation_dtype), linear
 
+    def _experts(self) -> dict[str, Tensor]:
+        backend, rows, count, picks, width = self._backend, 3, 4, 2, 32
+        chosen, shares = backend.empty(rows, picks, dtype=torch.int32), backend.empty(rows, picks)
+        backend.route(self._random(rows, count), Router(least_total=0.0), chosen, shares)
+        groups = Groups(*(backend.empty(size, dtype=torch.int32) for size in (rows * picks, count + 1)))
+        backend.group(chosen, groups)
+        stack = backend.new_linear(width, _WIDTH, count=count)
+        for index in range(count):
+            backend.load_linear(stack.member(index), self._random(width, _WIDTH) / 16)
+        results, mixed = backend.empty(rows * picks, width), backend.empty(rows, width)
+        backend.linear(self._random(rows, _WIDTH).to(backend.activation_dtype), stack, results, groups=groups)
+        backend.mix(results, shares, mixed)
+        return {"routing": shares, "grouping": groups.order, "grouped matmul": results, "experts' sum": mixed}
+
     def _attention(self, layer: Attention) -> dict[str, Tensor]:
-        backend = self._backend
-        angles, norm = self._random(_ROWS, layer.head_dim // 2), 1 + self._random(layer.head_dim) / 8
+        backend, turned = self._backend, 0 if layer.rotary is None else layer.rotary.shape[1]
+        angles, norm = self._random(_ROWS, turned // 2), 1 + self._random(layer.head_dim) / 8
         layer = replace(
             layer,
             scale=layer.head_dim**-0.5,
@@ -82,18 +98,20 @@ class _Probe:
             query_norm=None if layer.query_norm is None else norm,
             key_norm=None if layer.key_norm is None else norm,
             key_offset=None if layer.key_offset is None else self._random(layer.kv_heads, layer.head_dim),
+            query_scales=None if layer.query_scales is None else 1 + self._random(_ROWS) / 8,
+            sinks=None if layer.sinks is None else self._random(layer.heads),
         )
-        qkv = self._random(_ROWS, (layer.heads + 2 * layer.kv_heads) * layer.head_dim)
-        cache = backend.new_cache(_ROWS + 1, layer.kv_heads, layer.head_dim)
+        qkv = self._random(_ROWS, sum(layer.qkv_heads) * layer.head_dim)
+        cache = backend.new_cache(_ROWS + 1, layer)
         positions = torch.arange(_ROWS, dtype=torch.int32, device=backend.device)
-        slots, tile_rows = _ROWS - positions, backend.tile_rows(layer.heads // layer.kv_heads)
+        slots, tile_rows = _ROWS - positions, backend.tile_rows(layer)
         results = {}
         for name, part in (("prefill attention", slice(0, _ROWS)), ("decode attention", _DECODED)):
             rows = part.stop - part.start
             zeros, starts = positions.new_zeros(rows), positions[:rows:tile_rows].contiguous()
             sizes = (rows - starts).clamp(max=tile_rows)
             batch = Batch(zeros, positions[part], slots[part], zeros, starts, sizes, slots[None])
-            results[name] = backend.empty(rows, layer.heads * layer.head_dim, dtype=backend.activation_dtype)
+            results[name] = backend.empty(rows, layer.heads * layer.value_dim, dtype=backend.activation_dtype)
             backend.attend(qkv[part].clone(), layer, cache, batch, results[name])
         return results
 

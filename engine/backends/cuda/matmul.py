@@ -1,4 +1,4 @@
-"""x @ weight.T, with bias, the gated activation and the residual sum fused in.
+"""x @ weight.T, with bias, the activation and the residual sum fused in.
 
 One program sums each output from the first input feature to the last, so a tile's shape decides only who computes
 an output, never the order of its sum: tensor cores add 16 products at a time, whatever the depth. No tile has under
@@ -13,8 +13,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from logitd.engine.backends.base import Linear
+from logitd.engine.backends.cuda.activations import activate
 from logitd.engine.backends.cuda.card import Card
+from logitd.engine.backends.layers import Groups, Linear
 from logitd.engine.backends.quantization import GROUP
 from logitd.engine.sizes import ceildiv
 
@@ -40,19 +41,29 @@ _HALF_TILES = (
 _FLOAT_TILES = (Tile(64, 64, 32, warps=8, stages=3),)
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["rows", "repeats"])
 def _matmul(
     x: tl.tensor,
     weight: tl.tensor,
     scales: tl.tensor | None,
     bias: tl.tensor | None,
     out: tl.tensor,
+    order: tl.tensor | None,
+    starts: tl.tensor | None,
     rows: tl.int32,
+    repeats: tl.int32,
     out_features: tl.int32,
     in_features: tl.int32,
     weight_stride: tl.int32,
     x_stride: tl.int32,
     out_stride: tl.int32,
+    scale: tl.float32,
+    SCALED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    LIMIT: tl.constexpr,
+    SLOPE: tl.constexpr,
+    MATRICES: tl.constexpr,
+    MATRIX_BLOCK: tl.constexpr,
     GATED: tl.constexpr,
     ACCUMULATE: tl.constexpr,
     RAGGED: tl.constexpr,
@@ -63,21 +74,39 @@ def _matmul(
     PARTS: tl.constexpr = 2 if GATED else 1
     FEATURES: tl.constexpr = COLUMNS // PARTS
 
-    # Programs go through bands of 8 row tiles, column by column, so that both operands are reused from L2.
-    per_band = 8 * tl.cdiv(out_features, FEATURES)
-    band_start = tl.program_id(0) // per_band * 8
-    band_height = tl.minimum(tl.cdiv(rows, ROWS) - band_start, 8)
-    within_band = tl.program_id(0) % per_band
-    row = (band_start + within_band % band_height) * ROWS + tl.arange(0, ROWS)
-    first_feature = within_band // band_height * FEATURES
+    if order is None:
+        # Programs go through bands of 8 row tiles, column by column, so that both operands are reused from L2.
+        per_band = 8 * tl.cdiv(out_features, FEATURES)
+        band_start = tl.program_id(0) // per_band * 8
+        band_height = tl.minimum(tl.cdiv(rows, ROWS) - band_start, 8)
+        within_band = tl.program_id(0) % per_band
+        row = (band_start + within_band % band_height) * ROWS + tl.arange(0, ROWS)
+        first_feature = within_band // band_height * FEATURES
+        real_row, x_row, first_weight_row = row[:, None] < rows, row, 0
+    else:
+        # Each matrix's products are cut into row tiles of their own. There are programs for the worst case.
+        row_tile = tl.program_id(0) // tl.cdiv(out_features, FEATURES)
+        first_feature = tl.program_id(0) % tl.cdiv(out_features, FEATURES) * FEATURES
+        each = tl.arange(0, MATRIX_BLOCK)
+        sizes = tl.load(starts + tl.minimum(each + 1, MATRICES)) - tl.load(starts + tl.minimum(each, MATRICES))
+        row_tiles = (sizes + ROWS - 1) // ROWS
+        earlier = tl.cumsum(row_tiles) <= row_tile
+        matrix = tl.sum(earlier.to(tl.int32))
+        if matrix >= MATRICES:
+            return
+        place = tl.load(starts + matrix) + (row_tile - tl.sum(tl.where(earlier, row_tiles, 0))) * ROWS
+        place += tl.arange(0, ROWS)
+        end = tl.load(starts + matrix + 1)
+        row = tl.load(order + tl.minimum(place, end - 1))
+        real_row, x_row, first_weight_row = place[:, None] < end, row // repeats, matrix * PARTS * out_features
 
     # A gated tile alternates gate and up columns, which leaves each pair in one thread's registers.
     column = tl.arange(0, COLUMNS)
     weight_row = tl.minimum(first_feature + column // PARTS, out_features - 1) + column % PARTS * out_features
+    weight_row += first_weight_row
     depth = tl.arange(0, DEPTH)
-    x_block = x + row[:, None].to(tl.int64) * x_stride + depth[None, :]
+    x_block = x + x_row[:, None].to(tl.int64) * x_stride + depth[None, :]
     weight_block = weight + weight_row[None, :].to(tl.int64) * weight_stride + depth[:, None]
-    real_row = row[:, None] < rows
 
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     for start in range(0, in_features, DEPTH):
@@ -90,8 +119,8 @@ def _matmul(
             weights = tl.load(weight_block)
         if scales is not None:
             groups, group = weight_stride // _GROUP, start // _GROUP + tl.arange(0, DEPTH // _GROUP)[:, None]
-            scale = tl.load(scales + weight_row[None, :].to(tl.int64) * groups + tl.minimum(group, groups - 1))
-            grouped = tl.reshape(weights.to(tl.float32), (DEPTH // _GROUP, _GROUP, COLUMNS)) * scale[:, None, :]
+            units = tl.load(scales + weight_row[None, :].to(tl.int64) * groups + tl.minimum(group, groups - 1))
+            grouped = tl.reshape(weights.to(tl.float32), (DEPTH // _GROUP, _GROUP, COLUMNS)) * units[:, None, :]
             values = tl.reshape(grouped, (DEPTH, COLUMNS)).to(inputs.dtype)
         else:
             values = weights
@@ -101,9 +130,13 @@ def _matmul(
 
     if bias is not None:
         total += tl.load(bias + weight_row)[None, :]
+    if SCALED:
+        total *= scale
     if GATED:
         gate, up = tl.split(tl.reshape(total, (ROWS, FEATURES, 2)))
-        total = gate / (1 + tl.exp(-gate)) * up
+        total = activate(gate, up, ACTIVATION, LIMIT, SLOPE)
+    elif ACTIVATION != "none":
+        total = activate(total, 1.0, ACTIVATION, LIMIT, SLOPE)
     feature = first_feature + tl.arange(0, FEATURES)
     target = out + row[:, None].to(tl.int64) * out_stride + feature[None, :]
     real = real_row & (feature[None, :] < out_features)
@@ -119,35 +152,47 @@ def tiles(dtype: torch.dtype) -> tuple[Tile, ...]:
 
 
 @cache
-def choose_tile(rows: int, columns: int, dtype: torch.dtype, card: Card) -> Tile:
+def choose_tile(rows: int, columns: int, matrices: int, dtype: torch.dtype, card: Card) -> Tile:
+    """The rows are taken to be spread evenly over the matrices."""
+    each, used = ceildiv(rows, matrices), min(rows, matrices)
+
     def clocks(tile: Tile) -> float:
         """Per input feature: a multiprocessor does about 2,048 products and loads about 20 values a clock."""
-        waves = ceildiv(_programs(rows, columns, tile), card.multiprocessors)
+        waves = ceildiv(used * ceildiv(each, tile.rows) * ceildiv(columns, tile.columns), card.multiprocessors)
         return waves * max(tile.rows * tile.columns / 2048, (tile.rows + tile.columns) / 20)
 
-    return min((tile for tile in tiles(dtype) if tile.rows < rows + 64), key=clocks)
+    return min((tile for tile in tiles(dtype) if tile.rows < each + 64), key=clocks)
 
 
-def _programs(rows: int, columns: int, tile: Tile) -> int:
-    return ceildiv(rows, tile.rows) * ceildiv(columns, tile.columns)
-
-
-def matmul(x: Tensor, layer: Linear, out: Tensor, accumulate: bool, tile: Tile, card: Card) -> None:
-    """With no rows this compiles and loads the kernel, and launches nothing."""
+def matmul(
+    x: Tensor, layer: Linear, out: Tensor, accumulate: bool, tile: Tile, card: Card, groups: Groups | None = None
+) -> None:
+    """With no rows in `out` this compiles and loads the kernel, and launches nothing."""
     stage_bytes = (tile.rows + tile.columns) * tile.depth * x.element_size()
-    rows = x.shape[0]
-    _matmul[(_programs(rows, layer.weight.shape[0], tile),)](
+    rows = out.shape[0]
+    used = min(rows, layer.count)  # Each may leave one tile short.
+    row_tiles = used + (rows - used) // tile.rows
+    _matmul[(row_tiles * ceildiv(layer.weight.shape[0] // layer.count, tile.columns),)](
         x,
         layer.weight,
         layer.scales,
         layer.bias,
         out,
+        *(groups or (None, None)),
         rows,
+        rows // x.shape[0],
         layer.out_features,
         layer.in_features,
         layer.weight.stride(0),
         x.stride(0),
         out.stride(0),
+        layer.scale,
+        SCALED=layer.scale != 1,
+        ACTIVATION=layer.activation.kind,
+        LIMIT=float(layer.activation.limit),
+        SLOPE=float(layer.activation.slope),
+        MATRICES=layer.count,
+        MATRIX_BLOCK=triton.next_power_of_2(layer.count),
         GATED=layer.gated,
         ACCUMULATE=accumulate,
         RAGGED=layer.in_features % tile.depth != 0,

@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from logitd.engine.backends.base import Attention, Batch
+from logitd.engine.backends.layers import Activation, Attention, Batch, Groups, Norm, Router
 from logitd.engine.backends.reference import ReferenceBackend
 from logitd.engine.step import Controls
 from tests.support.cuda import INTERPRETER_WARNINGS, interpreted
@@ -74,7 +74,7 @@ def test_embed(matrix_backend):
 
 def run_norm(backend, x, weight, dtype):
     out = poisoned(backend, *x.shape, dtype=dtype)
-    backend.rms_norm(x.to(backend.device), weight.to(backend.device), 1e-5, out)
+    backend.norm(x.to(backend.device), Norm(len(weight), 1e-5, weight.to(backend.device)), out)
     return out.cpu()
 
 
@@ -84,6 +84,42 @@ def test_rms_norm(backend, width):
     whole = run_norm(backend, x, weight, backend.activation_dtype)
     assert_rounded(whole, run_norm(reference_for(backend), x, weight, torch.float32))
     assert_same(run_norm(backend, x[3:4].clone(), weight, backend.activation_dtype), whole[3:4])
+
+
+def moved(layer, backend):
+    return replace(
+        layer, **{name: value.to(backend.device) for name, value in vars(layer).items() if torch.is_tensor(value)}
+    )
+
+
+def on_some_columns(backend, operation, x, argument, accumulate):
+    """In place, and only in the middle of each row."""
+    whole = x.to(backend.device, copy=True)
+    getattr(backend, operation)(whole[:, 5:-3], argument, whole[:, 5:-3], accumulate=accumulate)
+    return whole.cpu()
+
+
+@pytest.mark.parametrize(
+    ("weights", "centered", "accumulate"), [(24, False, True), (24, True, False), (72, True, True)]
+)
+def test_norm_of_each_run(head_backend, weights, centered, accumulate):
+    layer = Norm(24, 1e-5, torch.randn(weights), torch.randn(weights) if centered else None, centered)
+    x = torch.randn(9, 80) + 3
+    actual, expected = (
+        on_some_columns(backend, "norm", x, moved(layer, backend), accumulate)
+        for backend in (head_backend, reference_for(head_backend))
+    )
+    assert_rounded(actual, expected)
+
+
+@pytest.mark.parametrize(("shape", "accumulate"), [(None, True), ((1, 1), False), ((9, 1), True), ((9, 1100), False)])
+def test_multiply(head_backend, shape, accumulate):
+    x, by = torch.randn(9, 1108), torch.randn(shape) if shape else 0.3
+    actual, expected = (
+        on_some_columns(backend, "multiply", x, by.to(backend.device) if shape else by, accumulate)
+        for backend in (head_backend, reference_for(head_backend))
+    )
+    assert_rounded(actual, expected)
 
 
 def random_linear(backends, out_features, in_features, bias=False, gated=False):
@@ -172,11 +208,85 @@ def test_linear_keeps_a_nan_row_to_itself(matrix_backend):
     assert_same(run_linear(backend, x, layer)[::2], clean[::2])
 
 
+@pytest.mark.parametrize(
+    ("activation", "gated"),
+    [
+        *((Activation(kind, 2.5), False) for kind in ("silu", "gelu", "relu", "sigmoid", "clip", "softcap")),
+        (Activation("gelu_tanh"), True),
+        (Activation("clipped_swiglu", 2.5, 1.702), True),
+    ],
+    ids=str,
+)
+def test_an_activation_is_right_and_hides_no_overflow(head_backend, activation, gated):
+    backends = [head_backend, reference_for(head_backend)]
+    layers = [replace(layer, activation=activation, scale=3.0) for layer in random_linear(backends, 70, 8, True, gated)]
+    x = torch.randn(9, 8)
+    x[8, 0] = inf
+    actual, expected = map(run_linear, backends, [x, x], layers)
+    assert_rounded(actual[:8], expected[:8])
+    assert not actual[8].isfinite().any()
+
+
+# Experts
+
+
+def run_route(backend, logits, router, picks):
+    chosen, shares = integers(backend, [[-1] * picks] * len(logits)), poisoned(backend, len(logits), picks)
+    backend.route(logits.to(backend.device), moved(router, backend), chosen, shares)
+    return chosen.cpu(), shares.cpu()
+
+
+@pytest.mark.parametrize("form", ["plain", "normalized", "grouped"])
+def test_route(head_backend, form):
+    router = {
+        "plain": Router(scale=0.22),
+        "normalized": Router(bias=torch.randn(60) / 50, least_total=0.3, expert_scales=torch.rand(60)),
+        "grouped": Router(True, torch.randn(60) / 3, groups=6, kept_groups=2, least_total=1e-20, scale=2.5),
+    }[form]
+    logits = torch.randn(12, 60)
+    logits[0], logits[10], logits[11, 7] = 1.0, nan, inf
+    chosen, shares = run_route(head_backend, logits, router, 5)
+    expected = run_route(reference_for(head_backend), logits[:10], router, 5)
+    assert_same(chosen[:10], expected[0])
+    assert_rounded(shares[:10], expected[1], slack=1e-6)
+    assert ((chosen >= 0) & (chosen < 60)).all() and shares[10].isnan().all()
+    assert_same(run_route(head_backend, logits[9:10].clone(), router, 5)[1], shares[9:10])
+
+
+def test_a_grouped_matmul_has_the_bits_of_each_matrix_alone(matrix_backend):
+    """Matrix 1 gets no row, and matrix 3 all of them: more than one block or tile."""
+    backend, rows, count = matrix_backend, 70 if interpreted(matrix_backend) else 900, 5
+    stack = backend.new_linear(40, 264, bias=True, gated=True, count=count)
+    for index in range(count):
+        backend.load_linear(stack.member(index), torch.randn(80, 264) / 16, torch.randn(80))
+    x = torch.randn(rows, 264).to(backend.activation_dtype)
+    chosen = torch.stack([torch.full((rows,), 3), torch.randint(3, (rows,)) * 2], dim=1)
+    alone = torch.stack([run_linear(backend, x, stack.member(index)) for index in range(count)], dim=1)
+    for some in (slice(None), slice(7, 8)):
+        picks, out = chosen[some], poisoned(backend, 2 * len(x[some]) + 1, 40, dtype=backend.activation_dtype)
+        groups = Groups(integers(backend, [0] * picks.numel()), integers(backend, [0] * (count + 1)))
+        backend.group(integers(backend, picks).clone(), groups)
+        assert groups.order.tolist() == picks.flatten().argsort(stable=True).tolist()
+        backend.linear(x[some].to(backend.device, copy=True), stack, out[:-1], groups=groups)
+        assert_same(out[:-1].cpu(), alone[some].gather(1, picks[:, :, None].expand(-1, -1, 40)).flatten(0, 1))
+        assert out[-1].isnan().all()
+
+
+@pytest.mark.parametrize("accumulate", [False, True])
+def test_mix(head_backend, accumulate):
+    results, shares, before = torch.randn(9 * 3, 1100), torch.rand(9, 3), torch.randn(9, 1100)
+    outs = []
+    for backend in (head_backend, reference_for(head_backend)):
+        outs.append(before.to(backend.device, copy=True))
+        backend.mix(results.to(backend.device), shares.to(backend.device), outs[-1], accumulate=accumulate)
+    assert_rounded(outs[0].cpu(), outs[1])
+
+
 # Attention
 
 
-def attention(heads, kv_heads, head_dim, *, rotary=True, norm=False, **settings):
-    angles = torch.rand(2048, head_dim // 2) * 7
+def attention(heads, kv_heads, head_dim, *, rotary=True, turned=None, norm=False, **settings):
+    angles = torch.rand(2048, (turned or head_dim) // 2) * 7
     return Attention(
         heads,
         kv_heads,
@@ -191,7 +301,7 @@ def attention(heads, kv_heads, head_dim, *, rotary=True, norm=False, **settings)
 
 
 def random_qkv(layer, *lengths):
-    return [torch.randn(length, (layer.heads + 2 * layer.kv_heads) * layer.head_dim) for length in lengths]
+    return [torch.randn(length, sum(layer.qkv_heads) * layer.head_dim) for length in lengths]
 
 
 def scattered_slots(sequences):
@@ -202,11 +312,10 @@ def scattered_slots(sequences):
 def run_attention(backend, layer, sequences, steps, *, table=None, padding=0):
     """Each step is a list of (seat, first position, end). Returns each sequence's output, NaN where not run."""
     table = scattered_slots(sequences) if table is None else table
-    tensors = {name: value.to(backend.device) for name, value in vars(layer).items() if torch.is_tensor(value)}
-    layer = replace(layer, **tensors)
-    cache = backend.new_cache(table.numel() + 1, layer.kv_heads, layer.head_dim)
+    layer = moved(layer, backend)
+    cache = backend.new_cache(table.numel() + 1, layer)
     cache.view(torch.uint8).fill_(255)  # NaN in every float type.
-    tile_rows, width = backend.tile_rows(layer.heads // layer.kv_heads), layer.heads * layer.head_dim
+    tile_rows, width = backend.tile_rows(layer), layer.heads * layer.value_dim
     results = [torch.full((len(sequence), width), nan, dtype=backend.activation_dtype) for sequence in sequences]
     for step in steps:
         rows, starts, sizes = [], [], []
@@ -246,13 +355,22 @@ def assert_attention_matches(backend, layer, sequences, steps, **options):
         ((2, 1, 64), {"softcap": 1.5, "window": 1000}),
         ((4, 1, 128), {"norm": True}),
         ((1, 1, 256), {"window": 1}),
+        ((4, 2, 40), {"turned": 12, "norm": True, "query_scales": torch.linspace(1, 2, 71)}),
+        ((2, 1, 512), {"sinks": torch.tensor([-3.0, 200.0])}),
+        ((3, 1, 56), {"turned": 8, "latent": 48}),
     ],
-    ids=str,
+    ids=lambda value: " ".join(map(str, value)),
 )
 def test_attention(backend, shape, settings):
     layer = attention(*shape, **settings)
     steps = [[(0, 0, 70), (1, 0, 1)], [(2, 0, 5), (1, 1, 3), (0, 70, 71)]]
     assert_attention_matches(backend, layer, random_qkv(layer, 71, 3, 5), steps, padding=2)
+
+
+def test_latent_attention_with_more_heads_than_a_program_takes(backend):
+    layer = attention(40, 1, 576, turned=64, latent=512)
+    assert_attention_matches(backend, layer, random_qkv(layer, 3), [[(0, 0, 2)], [(0, 2, 3)]])
+    assert backend.new_cache(1, layer).nbytes <= 576 * backend.cache_dtype.itemsize + 8
 
 
 def test_attention_reads_slots_that_a_later_row_fills(backend):
@@ -287,6 +405,7 @@ def test_attention_takes_an_offset_off_the_keys(backend):
 @pytest.mark.parametrize("window", [0, 300])
 def test_attention_same_bits_in_a_long_sequence(backend, window):
     layer, length = attention(2, 1, 16, norm=True, window=window), 450 if interpreted(backend) else 2000
+    layer = replace(layer, sinks=torch.randn(2) + 4 if window else None)
     sequences = random_qkv(layer, length, 3)
     whole = assert_attention_matches(backend, layer, sequences, [[(0, 0, length)], [(1, 0, 3)]])
     cuts = [cut for cut in [0, 1, 63, 65, 255, 256, 257, 383, 385, 510, 514, 1023, 1024, 1025] if cut < length]

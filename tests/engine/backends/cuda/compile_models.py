@@ -5,6 +5,7 @@ It is a program of its own because a process either interprets Triton or compile
 
 import json
 import re
+import sys
 from types import SimpleNamespace
 
 import torch
@@ -14,21 +15,39 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction
 
 from benchmarks.gpu_workloads import LLAMA_8B, QWEN_06B
-from logitd.engine.backends.base import Batch
 from logitd.engine.backends.cuda.backend import CudaBackend
 from logitd.engine.backends.cuda.card import Card
+from logitd.engine.backends.layers import Batch
 from logitd.engine.key_offsets import with_key_offsets
 from logitd.engine.models.decoder import Decoder
+from logitd.engine.models.families import describe
 from logitd.engine.step import Controls
 
 CARDS = {80: Card(108, 163 << 10, 80 << 30), 90: Card(132, 227 << 10, 80 << 30)}
+BENCHMARKED = [
+    ({**config, "num_hidden_layers": 1}, kind)
+    for config, kind in ((LLAMA_8B, None), (QWEN_06B, None), (QWEN_06B, "int8"))
+]
+# transformers' default sizes are those of published models. One layer of each kind is enough.
+_TWO_KINDS = ["sliding_attention", "full_attention"]
+FAMILIES = [
+    ({"model_type": model_type, "num_hidden_layers": 1} | config, None)
+    for model_type, config in {
+        "deepseek_v3": {"first_k_dense_replace": 0},
+        "gemma4_text": {"num_hidden_layers": 4, "layer_types": _TWO_KINDS * 2, "num_kv_shared_layers": 2},
+        "gpt_neox": {},
+        "gpt_oss": {},
+        "ministral3": {},
+        "qwen2_moe": {},
+    }.items()
+]
 
 
 def step(backend, model, rows, tiles, slots, k):
     """The ids are views at odd offsets, as the runner's are."""
     columns = backend.empty(6, rows, dtype=torch.int32)
     table = backend.empty(4, model.max_model_len, dtype=torch.int32)
-    caches = [backend.new_cache(slots, layer.kv_heads, layer.head_dim) for layer in model.attention]
+    caches = backend.new_caches(slots, model.attention)
     batch, layers = Batch(*columns[:4], *columns[4:, :tiles], table), with_key_offsets(model.attention, backend)
     model.forward(*columns[:2], lambda index, qkv, out: backend.attend(qkv, layers[index], caches[index], batch, out))
     logits = backend.empty(rows, model.vocab_size)
@@ -39,7 +58,7 @@ def step(backend, model, rows, tiles, slots, k):
     backend.summarize(logits, columns[3], k)
 
 
-def compile_for(architecture):
+def compile_for(architecture, models):
     kernels, launch = {}, JITFunction.run
 
     def compile_only(self, *arguments, warmup, **options):
@@ -55,11 +74,10 @@ def compile_for(architecture):
         )
     )
     late = set()
-    for config, quantization in ((LLAMA_8B, None), (QWEN_06B, None), (QWEN_06B, "int8")):
+    for config, quantization in models:
         backend = CudaBackend(torch.device("meta"), torch.bfloat16)
         backend.card, backend.quantization = CARDS[architecture], quantization
-        config = AutoConfig.for_model(**config | {"num_hidden_layers": 1})
-        model = Decoder(config, backend, max_model_len=4096, max_rows=8192)
+        model = Decoder(describe(AutoConfig.for_model(**config), "it"), backend, max_model_len=4096, max_rows=8192)
         step(backend, model, rows=8192, tiles=512, slots=1, k=0)
         at_start = set(kernels)
         for rows in (1, 2, 16, 63, 65, 129, 256, 1000, 4097):
@@ -83,4 +101,4 @@ def compile_for(architecture):
 
 if __name__ == "__main__":
     for architecture in CARDS:
-        compile_for(architecture)
+        compile_for(architecture, FAMILIES if "families" in sys.argv else BENCHMARKED)

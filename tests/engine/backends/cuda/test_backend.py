@@ -1,13 +1,14 @@
 """The CUDA back end as a whole: under the engine, at start-up, and where only a card can show it."""
 
+from dataclasses import replace
 from unittest.mock import Mock
 
 import numpy as np
 import pytest
 import torch
 
-from logitd.engine.backends.base import Attention, Batch
 from logitd.engine.backends.cuda.card import Card
+from logitd.engine.backends.layers import Attention, Batch
 from logitd.engine.request import Sampling
 from logitd.engine.scores import ScoreSpec
 from logitd.errors import StartupError
@@ -80,9 +81,10 @@ def test_only_the_fence_waits_for_the_card(driver):
 def test_a_cache_of_over_two_billion_values_is_addressed_rightly():
     backend, slots = cuda_backend(torch.device(DEVICE), torch.float16), 2**23 + 16
     slot, zero, one = torch.tensor([[slots - 1], [0], [1]], dtype=torch.int32, device=DEVICE)
-    cache, qkv = backend.new_cache(slots, 1, 128), torch.randn(1, 3 * 128, device=DEVICE)
+    layer = Attention(1, 1, 128, 0.1)
+    cache, qkv = backend.new_cache(slots, layer), torch.randn(1, 3 * 128, device=DEVICE)
     out = backend.empty(1, 128, dtype=torch.float16)
-    backend.attend(qkv, Attention(1, 1, 128, 0.1), cache, Batch(zero, zero, slot, zero, zero, one, slot[None]), out)
+    backend.attend(qkv, layer, cache, Batch(zero, zero, slot, zero, zero, one, slot[None]), out)
     assert torch.equal(cache[0, -1, 1], qkv[0, 256:].half())
     assert torch.equal(out[0], cache[0, -1, 1])
 
@@ -90,8 +92,10 @@ def test_a_cache_of_over_two_billion_values_is_addressed_rightly():
 def test_start_up_stops_when_a_kernel_is_wrong(model, monkeypatch):
     def faulty_backend(device, dtype):
         backend = cuda_backend(device, dtype)
-        norm = backend.rms_norm
-        monkeypatch.setattr(backend, "rms_norm", lambda x, weight, eps, out: norm(x, weight * 1.01, eps, out))
+        norm = backend.norm
+        monkeypatch.setattr(
+            backend, "norm", lambda x, layer, out, **_: norm(x, replace(layer, weight=layer.weight * 1.01), out)
+        )
         return backend
 
     with pytest.raises(StartupError, match="the norm kernel differs from the reference"):
@@ -99,11 +103,11 @@ def test_start_up_stops_when_a_kernel_is_wrong(model, monkeypatch):
 
 
 def test_start_up_says_why_a_kernel_cannot_run(model, monkeypatch):
-    def without_compiler(*_):
+    def without_compiler(*_, **__):
         raise RuntimeError("Failed to find C compiler.\nPlease specify one.")
 
     backend = cuda_backend(torch.device(DEVICE), torch.float32)
-    monkeypatch.setattr(backend, "rms_norm", without_compiler)
+    monkeypatch.setattr(backend, "norm", without_compiler)
     with pytest.raises(StartupError, match=r"cannot run \(RuntimeError: Failed to find C compiler\. Please"):
         Driver(model, lambda *_: backend, device=DEVICE)
 

@@ -12,18 +12,18 @@ import pytest
 pytest.importorskip("triton")
 
 OLDEST_TRITON = Path(sys.prefix, "triton-oldest")  # `make test` installs it.
-NAMES = {"_matmul", "_rms_norm", "_place", "_attend", "_fold_spans", "_summarize", "_sample"}
+NAMES = {"_matmul", "_norm", "_place", "_attend", "_fold_spans", "_summarize", "_sample"}
+
+
+def compile_with(first_on_path, *arguments):
+    path = [*first_on_path, Path(__file__).parents[4], *sys.path]
+    env = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(map(str, path))}
+    return subprocess.check_output([sys.executable, Path(__file__).with_name("compile_models.py"), *arguments], env=env)
 
 
 @pytest.fixture(scope="module")
 def outputs():
     """By release of Triton. The two compile side by side."""
-
-    def compile_with(first_on_path):
-        path = [*first_on_path, Path(__file__).parents[4], *sys.path]
-        env = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(map(str, path))}
-        return subprocess.check_output([sys.executable, Path(__file__).with_name("compile_models.py")], env=env)
-
     paths = {"installed": []} | ({"oldest": [OLDEST_TRITON]} if OLDEST_TRITON.is_dir() else {})
     with ThreadPoolExecutor() as pool:
         return dict(zip(paths, pool.map(compile_with, paths.values()), strict=True))
@@ -43,6 +43,13 @@ def test_every_kernel_compiles_within_shared_memory(kernels, architecture):
     kernels = [kernel for kernel in kernels if kernel["architecture"] == architecture]
     assert {kernel["name"] for kernel in kernels} == NAMES
     assert [kernel for kernel in kernels if kernel["spare_shared_bytes"] < 0] == []
+
+
+@pytest.mark.slow
+def test_the_other_families_kernels_compile_at_their_real_shapes():
+    kernels = [json.loads(line) for line in compile_with([], "families").splitlines()]
+    assert {kernel["name"] for kernel in kernels} == NAMES | {"_multiply", "_route", "_group", "_mix"}
+    assert [kernel for kernel in kernels if kernel["spare_shared_bytes"] < 0 or kernel["late"]] == []
 
 
 def test_nothing_is_compiled_after_the_first_step(kernels):
