@@ -7,16 +7,27 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
+from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
-from logitd.batch.settings import ScoreSettings
+from logitd.batch.models.choice import ModelChoice
+from logitd.batch.settings import ClassifySettings, CompareSettings, FileSettings, PerplexitySettings, ScoreSettings
 from logitd.engine.config import EngineConfig
 from logitd.errors import LogitdError, StartupError
 from logitd.frontend.limits import Limits
 from logitd.server.settings import ServerSettings
 from logitd.settings import Settings, read_settings
 
+Arguments = dict[str, Any]
+
 _METAVARS = {int: "N", float: "X"}
+_FILE_COMMANDS: dict[str, tuple[type[FileSettings], str, str]] = {
+    "classify": (ClassifySettings, "FILE", "give each row of a file the probability of each label"),
+    "perplexity": (PerplexitySettings, "FILE...", "measure how well a model predicts documents of any length"),
+    "score": (ScoreSettings, "FILE", "score every token of texts, completions or conversations, or a file of requests"),
+    "compare": (CompareSettings, "A B FILE...", "measure how far model B's predictions are from model A's"),
+}
+_SIDES = ("a", "b")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -25,11 +36,17 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = vars(build_parser().parse_args(argv))
+    words = list(sys.argv[1:] if argv is None else argv)
+    if evaluates := words[:1] == ["eval"]:  # Among lm-eval's own flags, only its place tells MODEL from a value.
+        words[1:2] = [word if word.startswith("-") else f"--model={word}" for word in words[1:2]]
+    parser = build_parser()
+    namespace, others = parser.parse_known_args(words) if evaluates else (parser.parse_args(words), [])
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("logitd").setLevel(logging.INFO)
     try:
-        return _run(arguments)
+        if evaluates:
+            return _evaluate(vars(namespace), others)
+        return (_serve if namespace.command == "serve" else _process_file)(vars(namespace))
     except LogitdError as error:
         print("logitd:", *str(error).splitlines(), file=sys.stderr)
         return 1
@@ -40,43 +57,108 @@ def main(argv: Sequence[str] | None = None) -> int:
 def build_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="logitd", description="An OpenAI-compatible LLM server for fast, exact logprobs.")
     commands = parser.add_subparsers(dest="command", required=True)
-    for name, about, settings, usage in (
-        ("serve", "serve a model over HTTP", ServerSettings, "[MODEL]"),
-        ("score", "score a JSON Lines file of /v1/logprobs requests", ScoreSettings, "FILE"),
-    ):
-        command = commands.add_parser(
-            name, help=about, description=about, prog=f"logitd {name}", usage=f"%(prog)s {usage} [flags]"
+
+    def add_command(name: str, usage: str, about: str) -> argparse.ArgumentParser:
+        return commands.add_parser(
+            name,
+            help=about,
+            description=about,
+            prog=f"logitd {name}",
+            usage=f"%(prog)s {usage} [flags]",
+            allow_abbrev=False,
         )
-        command.allow_abbrev = False
-        if name == "serve":
-            command.add_argument("given_model", nargs="?", metavar="MODEL", help="the same as --model")
-        for title, model in ((name, settings), ("model and engine", EngineConfig), ("limits of a request", Limits)):
-            group = command.add_argument_group(title)
-            for field, info in model.model_fields.items():
-                if field == "file":
-                    command.add_argument(field, metavar="FILE", help=info.description)
-                else:
-                    group.add_argument(_flag(field), **_options(info))
+
+    command = add_command("serve", "[MODEL]", "serve a model over HTTP")
+    command.add_argument("given_model", nargs="?", metavar="MODEL", help="the same as --model")
+    _add_flags(command, "serve", ServerSettings)
+    _add_engine_flags(command)
+
+    for name, (settings, usage, about) in _FILE_COMMANDS.items():
+        command = add_command(name, usage, about)
+        if compares := settings is CompareSettings:
+            command.epilog = "--a-FLAG and --b-FLAG give an engine flag to one model, as in --b-quantization int8."
+            for side in _SIDES:
+                command.add_argument(
+                    f"{side}_model", metavar=side.upper(), help="a hub name, a folder or a server's URL"
+                )
+                for field, info in EngineConfig.model_fields.items():
+                    if field != "model":
+                        hidden: Arguments = {**_options(info), "help": argparse.SUPPRESS}
+                        command.add_argument(_flag(f"{side}_{field}"), **hidden)
+        many = usage.endswith("...")
+        about_files = settings.model_fields["files"].description
+        command.add_argument("files", nargs="+" if many else 1, metavar="FILE", help=about_files)
+        _add_flags(command, name, settings, "files")
+        _add_engine_flags(command, *["model"] * compares)
+
+    command = add_command("eval", "MODEL --tasks TASK...", "run lm-eval's tasks in this process")
+    command.epilog = "All other flags are those of `lm-eval run`, such as --num_fewshot, --limit and --output_path."
+    _add_engine_flags(command)
     return parser
 
 
-def _run(arguments: dict[str, Any]) -> int:
-    if (model := arguments.get("given_model")) is not None and arguments.setdefault("model", model) != model:
+def _serve(arguments: Arguments) -> int:
+    if (model := arguments["given_model"]) is not None and arguments.setdefault("model", model) != model:
         raise StartupError("MODEL and --model differ; give one of them")
+    config, limits, settings = (
+        _read(EngineConfig, arguments),
+        _read(Limits, arguments),
+        _read(ServerSettings, arguments),
+    )
+    from logitd.server.run import serve
+
+    return serve(settings, config, limits)
+
+
+def _evaluate(arguments: Arguments, harness_flags: list[str]) -> int:
     config, limits = _read(EngineConfig, arguments), _read(Limits, arguments)
-    if arguments["command"] == "serve":
-        settings = _read(ServerSettings, arguments)
-        from logitd.server.run import serve
+    from logitd.evaluation.run import evaluate
 
-        return serve(settings, config, limits)
-    score_settings = _read(ScoreSettings, arguments)
-    from logitd.batch.run import score_file
+    return evaluate(config, limits, harness_flags)
 
-    if not score_settings.ray_workers:
-        return score_file(score_settings, config, limits)
+
+def _process_file(arguments: Arguments) -> int:
+    settings = _read(_FILE_COMMANDS[arguments["command"]][0], arguments)
+    compares = isinstance(settings, CompareSettings)
+    choices = _pair(arguments, settings) if compares else [_choice(arguments, settings, settings.url)]
+    from logitd.batch.run import run_command
+
+    if not (workers := getattr(settings, "ray_workers", None)):
+        return run_command(settings, choices)
+    if settings.url:
+        raise StartupError("--url and --ray-workers are two places to score; give one of them")
     from logitd.cluster.data import score_on_ray
 
-    return score_file(score_settings, config, limits, partial(score_on_ray, score_settings.ray_workers))
+    return run_command(settings, choices, partial(score_on_ray, workers))
+
+
+def _pair(arguments: Arguments, settings: FileSettings) -> list[ModelChoice]:
+    """--url stands for A. The flags that name no side go to the models that this process loads."""
+    sides = []
+    for side, url in zip(_SIDES, (settings.url, None), strict=True):
+        own = {name[2:]: value for name, value in arguments.items() if name.startswith(f"{side}_")}
+        sides.append((own, own.pop("model") if own["model"].startswith(("http://", "https://")) else url))
+    local = sum(not url for _, url in sides)
+    shared = {"gpu_memory_utilization": 0.45} | arguments if local == 2 else arguments  # They may share a card.
+    return [
+        _choice((shared if not (url and local) else {"command": "compare"}) | own, settings, url) for own, url in sides
+    ]
+
+
+def _choice(arguments: Arguments, settings: FileSettings, url: str | None) -> ModelChoice:
+    return ModelChoice(_read(EngineConfig, arguments), _read(Limits, arguments), url, settings.api_key)
+
+
+def _add_engine_flags(command: argparse.ArgumentParser, *omitted: str) -> None:
+    _add_flags(command, "model and engine", EngineConfig, *omitted)
+    _add_flags(command, "limits of a request", Limits)
+
+
+def _add_flags(command: argparse.ArgumentParser, title: str, model: type[BaseModel], *omitted: str) -> None:
+    group = command.add_argument_group(title)
+    for field, info in model.model_fields.items():
+        if field not in omitted:
+            group.add_argument(_flag(field), **_options(info))
 
 
 def _flag(field: str) -> str:
@@ -96,10 +178,12 @@ def _options(info: FieldInfo) -> dict[str, Any]:
         options["metavar"] = next((name for number, name in _METAVARS.items() if number in kinds), None)
     if get_origin(kind) is list:
         options["action"], about = "append", f"{about}; may be repeated"
-    elif not info.is_required() and info.default is not None and info.default is not False:
+    elif get_origin(kind) is tuple:
+        options["nargs"] = "+"
+    elif not (info.is_required() or info.default_factory) and info.default is not None and info.default is not False:
         about = f"{about} (default: {'on' if info.default is True else info.default})"
     return {**options, "help": about.replace("%", "%%")}
 
 
-def _read(model: type[Settings], arguments: dict[str, Any]) -> Settings:
+def _read(model: type[Settings], arguments: Arguments) -> Settings:
     return read_settings(model, arguments, _flag, f"; see `logitd {arguments['command']} --help`")

@@ -1,1 +1,1 @@
-"""`logitd score`: a JSON Lines file of scoring requests in, their results out, in order and resumable."""
+"""The file commands: rows in, their results out, in order and resumable."""

@@ -1,120 +1,140 @@
-"""One run of `logitd score`: check what the output holds, and go on from there."""
+"""One run of a file command: check the input and what the output holds, and go on from there."""
 
-import fcntl
-import os
 import sys
-from collections.abc import Callable, Generator, Iterator
-from contextlib import ExitStack, closing, redirect_stdout
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing
+from functools import cache
 from itertools import chain
-from pathlib import Path
 
 from tqdm import tqdm
 
-from logitd.batch import jsonl, parquet
-from logitd.batch.lines import open_input, read_lines
-from logitd.batch.records import Line, Record
-from logitd.batch.resume import START_AGAIN, Tally, check_output
-from logitd.batch.settings import ScoreSettings
-from logitd.engine.config import EngineConfig
+from logitd.batch.commands.base import Command
+from logitd.batch.commands.classify import Classify
+from logitd.batch.commands.compare import Compare
+from logitd.batch.commands.perplexity import Perplexity
+from logitd.batch.commands.requests import Requests
+from logitd.batch.commands.sequences import Sequences
+from logitd.batch.models.base import Model
+from logitd.batch.models.choice import DECISIVE, ModelChoice
+from logitd.batch.reading.source import Source
+from logitd.batch.records import Record, Row, to_json
+from logitd.batch.scorer import Scorer, joint_fingerprint
+from logitd.batch.settings import ClassifySettings, CompareSettings, FileSettings, PerplexitySettings, ScoreSettings
+from logitd.batch.writing import jsonl, parquet
+from logitd.batch.writing.output import Writer, form_of, open_writer
+from logitd.batch.writing.resume import START_AGAIN, Tally
 from logitd.errors import LogitdError, StartupError
-from logitd.frontend.limits import Limits
 
-# The settings that change a result. The others may differ between a run and its resumption.
-_DECISIVE = {"model", "revision", "load_format", "dtype", "chat_template", "trust_special_tokens"}
-
-# Scores lines somewhere other than in this process. The flag says whether to encode them for Parquet.
-RemoteScorer = Callable[[Iterator[Line], EngineConfig, Limits, bool], Iterator[Record]]
+# Scores rows somewhere other than in this process.
+Elsewhere = Callable[[Scorer, Iterator[Row], ModelChoice], Iterator[Record]]
 
 
-def score_file(
-    settings: ScoreSettings, config: EngineConfig, limits: Limits, remote: RemoteScorer | None = None
-) -> int:
-    """Return the exit status, which is 1 when every line of the output failed."""
+def run_command(settings: FileSettings, choices: Sequence[ModelChoice], elsewhere: Elsewhere | None = None) -> int:
+    """Return the exit status, which is 1 when every row of the output failed."""
     try:
         with ExitStack() as stack:
-            return _score(settings, config, limits, remote, stack)
+            return _run(settings, choices, elsewhere, stack)
     except OSError as error:
         raise LogitdError(f"{error.filename or settings.destination}: {error.strerror or error}") from None
 
 
-def _score(
-    settings: ScoreSettings, config: EngineConfig, limits: Limits, remote: RemoteScorer | None, stack: ExitStack
-) -> int:
-    file = stack.enter_context(open_input(settings.file))
-    decisive = _DECISIVE | ({"quantization"} if config.quantization else set())  # Stored digests predate this one.
-    lines = read_lines(file, config.model_dump_json(include=decisive).encode())
-    writer = stack.enter_context(closing(_open_writer(settings, stack)))
-    output = settings.destination
-    tally = check_output(output, writer.marks(), lines)
-    if first := next(lines, None):
-        opening = f"Resumed after line {tally.last.number}. " if tally.last else ""
-        records = stack.enter_context(closing(_records(chain([first], lines), tally, settings, config, limits, remote)))
-        _write(records, writer, tally, os.fstat(file.fileno()).st_size)
+def _run(settings: FileSettings, choices: Sequence[ModelChoice], elsewhere: Elsewhere | None, stack: ExitStack) -> int:
+    source, scorer = _prepare(settings, choices, stack)
+    command, layout, output = scorer.command, scorer.layout, settings.destination
+    writer = open_writer(output, layout, settings.part_seconds, stack)
+
+    @cache
+    def models() -> list[Model]:
+        if elsewhere:
+            return []
+        opened = [stack.enter_context(closing(choice.open(forgets=not layout.requests))) for choice in choices]
+        scorer.try_out(opened)
+        return opened
+
+    # A complete output of requests is recognised without a model. Rows have totals, which must be this model's.
+    needs_model = source.count != 0 and not (layout.requests and not settings.url)
+    rows = source.rows(_identity(scorer, choices, models() if needs_model else []) if source.count != 0 else b"")
+    tally = Tally(output, layout.unit, command.add_to_totals)
+    tally.take_stock(writer.marks(), rows)
+    first = next(rows, None)
+    if (first or needs_model) and not elsewhere:
+        tally.require(joint_fingerprint(models()))
+    if first:
+        opening = f"Resumed after {layout.unit} {tally.last}. " if tally.last else ""
+        rows = chain([first], rows)
+        records = elsewhere(scorer, rows, choices[0]) if elsewhere else scorer.records(rows, models())
+        _write(records, writer, tally, source.count, command)
     elif writer.cut_at is not None:
-        raise StartupError(f"{output} ends in part of a record that the input has no line for; {START_AGAIN}")
+        raise StartupError(f"{output} ends in part of a record that the input has no {layout.unit} for; {START_AGAIN}")
     elif tally.last:
         opening = "The output is already complete. "
     else:
-        print(f"{settings.file} holds no requests.", file=sys.stderr)
+        print(f"{settings.files[0]} holds no rows.", file=sys.stderr)
         return 0
-    print(f"{opening}Lines: {tally.scored} scored, {tally.failed} failed. Output: {output}", file=sys.stderr)
+    counts = f"{layout.unit.title()}s: {tally.scored} {command.verb}, {tally.failed} failed."
+    print(f"{opening}{counts} Output: {output}", file=sys.stderr)
+    if tally.scored and needs_model:
+        for name, value in command.report(models()):
+            print(f"{name:<19}{value}")
     return 0 if tally.scored else 1
 
 
-def _write(records: Iterator[Record], writer: jsonl.Writer | parquet.Writer, tally: Tally, input_bytes: int) -> None:
-    position = tally.last.end if tally.last else 0
-    with tqdm(total=input_bytes or None, initial=position, unit="B", unit_scale=True, delay=0.01) as bar:
+def _prepare(settings: FileSettings, choices: Sequence[ModelChoice], stack: ExitStack) -> tuple[Source, Scorer]:
+    """All that can be checked without a model or an output."""
+    command, form = _command(settings, choices), form_of(settings.destination)
+    _check_paths(settings)
+    source = Source(list(settings.files), command.needs, stack, command.text_column, getattr(settings, "text", False))
+    if isinstance(command, Sequences) and source.requests:
+        command = Requests(command.defaults, flat=form is not jsonl.Writer)
+    elif form is parquet.Writer:
+        source.infer_types()
+    return source, Scorer(command, command.layout(source.columns), form)
+
+
+def _command(settings: FileSettings, choices: Sequence[ModelChoice]) -> Command:
+    match settings:
+        case ClassifySettings():
+            return Classify(settings)
+        case PerplexitySettings():
+            return Perplexity(settings)
+        case CompareSettings():
+            return Compare(settings, [choice.title for choice in choices])
+    assert isinstance(settings, ScoreSettings)
+    return Sequences(settings)
+
+
+def _check_paths(settings: FileSettings) -> None:
+    output, page = settings.destination, getattr(settings, "html", None)
+    for flag, path in (("--output", output), ("--html", page)):
+        if path and path.exists() and any(file.exists() and path.samefile(file) for file in settings.files):
+            raise StartupError(f"{flag} is the input file; choose another")
+    if page and page.suffix.lower() not in (".html", ".htm"):  # It is overwritten, so it must not be any other file.
+        raise StartupError("--html must end in .html")
+
+
+def _identity(scorer: Scorer, choices: Sequence[ModelChoice], models: Sequence[Model]) -> bytes:
+    """What the digests begin with. For requests, it must stay as earlier releases had it."""
+    identity = b""
+    for index, choice in enumerate(choices):
+        config = choice.config.model_copy(update={"model": models[index].name}) if choice.url else choice.config
+        omitted = set() if config.quantization else {"quantization"}
+        identity += config.model_dump_json(include=DECISIVE - omitted).encode()
+    if settings := scorer.command.identity(models):
+        identity += to_json(settings)
+    if scorer.form is parquet.Writer and not scorer.layout.requests:  # All parts must have one schema.
+        identity += str(scorer.layout.types).encode()
+    return identity
+
+
+def _write(records: Iterator[Record], writer: Writer, tally: Tally, total: int | None, command: Command) -> None:
+    def show(share: float = 0) -> None:
+        notes = [f"{tally.failed} failed"] * bool(tally.failed) + [f"{share:.0%} of this row"] * bool(share)
+        bar.set_postfix_str(", ".join(notes), refresh=False)
+        bar.update(0 if share else 1)
+
+    with tqdm(total=total, initial=tally.scored + tally.failed, unit=tally.unit, miniters=0) as bar:
+        command.on_progress = show if command.text_column else None
         for record in records:
-            tally.add(record.line, record.fingerprint, record.failed)  # First, since Ray's workers may differ.
+            tally.add(record)  # First, since Ray's workers may differ.
             writer.write(record.encoded)
-            bar.set_postfix_str(f"line {record.line.number}, {tally.failed} failed", refresh=False)
-            bar.update(record.line.end - bar.n)
-
-
-def _records(
-    lines: Iterator[Line],
-    tally: Tally,
-    settings: ScoreSettings,
-    config: EngineConfig,
-    limits: Limits,
-    remote: RemoteScorer | None,
-) -> Generator[Record, None, None]:
-    if remote:
-        yield from remote(lines, config, limits, settings.parquet)
-    else:
-        from logitd.batch.scorer import Scorer  # Loads torch, which mistakes in the paths need not wait for.
-
-        scorer = Scorer(config, limits, settings.parquet)
-        with closing(scorer.engine):
-            tally.require(scorer.fingerprint)
-            yield from scorer.records(lines)
-
-
-def _open_writer(settings: ScoreSettings, stack: ExitStack) -> jsonl.Writer | parquet.Writer:
-    path = settings.destination
-    if path == Path("-"):
-        stream = sys.stdout.buffer
-        stack.enter_context(redirect_stdout(sys.stderr))  # Libraries print too, Ray above all.
-        return jsonl.Writer(stream, None)
-    if path.exists() and path.samefile(settings.file):
-        raise StartupError("--output is the input file; choose another")
-    if settings.parquet:
-        path.mkdir(parents=True, exist_ok=True)
-        stack.callback(os.close, folder := os.open(path, os.O_RDONLY))
-        _lock(folder, path)
-        return parquet.Writer(path, settings.part_seconds)
-    if path.exists() and not path.is_file():
-        return jsonl.Writer(stack.enter_context(path.open("wb")), None)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    file = stack.enter_context(path.open("a+b"))
-    _lock(file.fileno(), path)
-    return jsonl.Writer(file, path)
-
-
-def _lock(descriptor: int, path: Path) -> None:
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        raise StartupError(
-            f"another `logitd score` is writing {path}; wait for it, or choose another --output"
-        ) from None
+            show()

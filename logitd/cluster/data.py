@@ -8,47 +8,40 @@ import numpy as np
 import pyarrow as pa
 import ray
 
-from logitd.batch.records import Line, Record
+from logitd.batch.models.choice import ModelChoice
+from logitd.batch.records import Record, Row
+from logitd.batch.scorer import Scorer
 from logitd.cluster.placement import worker_resources
-from logitd.engine.config import EngineConfig
 from logitd.errors import EngineError
-from logitd.frontend.limits import Limits
 
-_BLOCK_LINES, _BLOCK_BYTES = 512, 4 << 20  # A block is what a lost worker's successor scores again.
+_BLOCK_ROWS, _BLOCK_BYTES = 512, 4 << 20  # A block is what a lost worker's successor scores again.
 _RECORDS_PER_YIELD = 16
 
 Batch = dict[str, Any]
 
 
 class _Worker:
-    def __init__(self, config: EngineConfig, limits: Limits, as_parquet: bool) -> None:
-        from logitd.batch.scorer import Scorer  # The driver needs no torch.
-
-        self._scorer = Scorer(config, limits, as_parquet)
-        self._as_parquet = as_parquet
+    def __init__(self, scorer: Scorer, choice: ModelChoice) -> None:
+        self._scorer, self._models = scorer, [choice.open(forgets=not scorer.layout.requests)]
+        scorer.try_out(self._models)
 
     def __call__(self, block: Any) -> Iterator[Batch]:
-        records = map(self._portable, self._scorer.records(Line(**row) for row in block.to_pylist()))
-        while some := list(islice(records, _RECORDS_PER_YIELD)):
+        rows = map(ray.cloudpickle.loads, block["row"].to_pylist())
+        # A list, since a reply is otherwise encoded only as it is written.
+        records = (record._replace(encoded=list(record.encoded)) for record in self._scorer.records(rows, self._models))
+        while some := list(map(ray.cloudpickle.dumps, islice(records, _RECORDS_PER_YIELD))):
             yield {"record": np.array(some, object)}
 
-    def _portable(self, record: Record) -> bytes:
-        encoded = record.encoded if self._as_parquet else [bytes(record.encoded)]
-        data: bytes = ray.cloudpickle.dumps(record._replace(line=record.line._replace(data=None), encoded=encoded))
-        return data
 
-
-def score_on_ray(
-    workers: int, lines: Iterator[Line], config: EngineConfig, limits: Limits, as_parquet: bool
-) -> Iterator[Record]:
-    resources = worker_resources(workers, config)
+def score_on_ray(workers: int, scorer: Scorer, rows: Iterator[Row], choice: ModelChoice) -> Iterator[Record]:
+    resources = worker_resources(workers, choice.config)
     context = ray.data.DataContext.get_current()
     context.execution_options.preserve_order = True
     context.enable_progress_bars = False
     # Blocks that do not fit Ray's object store spill to its disk.
-    dataset = ray.data.from_arrow_refs([ray.put(block) for block in _blocks(lines)]).map_batches(
+    dataset = ray.data.from_arrow_refs([ray.put(block) for block in _blocks(rows)]).map_batches(
         _Worker,
-        fn_constructor_args=(config, limits, as_parquet),
+        fn_constructor_args=(scorer, choice),
         compute=ray.data.ActorPoolStrategy(size=workers, max_tasks_in_flight_per_actor=2),
         batch_size=None,
         batch_format="pyarrow",
@@ -61,14 +54,13 @@ def score_on_ray(
         raise EngineError(f"a Ray worker failed: {str(error).strip().splitlines()[-1]}") from error
 
 
-def _blocks(lines: Iterator[Line]) -> Iterator[Any]:
-    schema = pa.schema({"number": pa.int64(), "digest": pa.string(), "data": pa.binary(), "end": pa.int64()})
-    rows, size = [], 0
-    for line in lines:
-        rows.append(line._asdict())
-        size += len(line.data or b"")
-        if len(rows) == _BLOCK_LINES or size >= _BLOCK_BYTES:
-            yield pa.Table.from_pylist(rows, schema)
-            rows, size = [], 0
-    if rows:
-        yield pa.Table.from_pylist(rows, schema)
+def _blocks(rows: Iterator[Row]) -> Iterator[Any]:
+    pickled, size = [], 0
+    for row in rows:
+        pickled.append(ray.cloudpickle.dumps(row))
+        size += len(pickled[-1])
+        if len(pickled) == _BLOCK_ROWS or size >= _BLOCK_BYTES:
+            yield pa.table({"row": pickled})
+            pickled, size = [], 0
+    if pickled:
+        yield pa.table({"row": pickled})

@@ -1,4 +1,4 @@
-"""`logitd score`. Most tests call it in this process, on the shared model; the killed runs are real processes."""
+"""`logitd score` on requests. Most tests call it in this process; the killed runs are real processes."""
 
 import json
 import math
@@ -13,12 +13,13 @@ import pyarrow.parquet as pq
 import pytest
 
 from logitd import LogitdError, unpack
-from logitd.batch import scorer
-from logitd.batch.run import score_file
+from logitd.batch.models import local
+from logitd.batch.models.choice import ModelChoice
+from logitd.batch.run import run_command
+from logitd.batch.scorer import Scorer
 from logitd.batch.settings import ScoreSettings
 from logitd.engine.config import EngineConfig
 from logitd.engine.updates import WeightsId
-from logitd.frontend.limits import Limits
 from tests.support.llm import tiny_llm
 from tests.support.models import SMOL, tiny_model
 from tests.support.server import wait_until
@@ -42,14 +43,14 @@ both_forms = pytest.mark.parametrize("name", ["out.jsonl", "out.parquet"])
 @pytest.fixture
 def run(monkeypatch, tmp_path):
     llm = tiny_llm()
-    monkeypatch.setattr(scorer, "Engine", lambda _: llm._engine)
-    monkeypatch.setattr(scorer, "Frontend", lambda *_: llm._frontend)
+    monkeypatch.setattr(local, "Engine", lambda _: llm._engine)
+    monkeypatch.setattr(local, "Frontend", lambda *_: llm._frontend)
     monkeypatch.setattr(llm._engine, "close", lambda: None)
 
     def run(data, output="out.jsonl", model=None, status=0, part_seconds=60):
         (file := tmp_path / "in.jsonl").write_bytes(data if isinstance(data, bytes) else b"\n".join(data))
-        settings = ScoreSettings(file=file, output=output and tmp_path / output, part_seconds=part_seconds)
-        assert score_file(settings, EngineConfig(model=str(model or tiny_model())), Limits()) == status
+        settings = ScoreSettings(files=[file], output=output and tmp_path / output, part_seconds=part_seconds)
+        assert run_command(settings, [ModelChoice(EngineConfig(model=str(model or tiny_model())))]) == status
         return read(settings.destination)
 
     return run
@@ -143,8 +144,8 @@ def test_a_bad_line_fails_alone(run):
         *(f["error"]["message"] for f in failures),
         None,
     ]
-    utf16 = run(b"\n".join(LINES).decode().encode("utf-16"), "utf16.jsonl", status=1)
-    assert all("UTF-8" in record["error"]["message"] for record in utf16)
+    with pytest.raises(LogitdError, match="save it as UTF-8"):
+        run(b"\n".join(LINES).decode().encode("utf-16"), "utf16.jsonl")
 
 
 def test_an_output_cut_anywhere_is_completed(run, tmp_path):
@@ -245,7 +246,7 @@ def test_records_of_two_setups_are_reported(run, tmp_path, monkeypatch, name):
 
 @both_forms
 def test_the_status_and_counts_are_the_whole_outputs(run, capsys, name):
-    bad = [b"{oops", b'{"id": "\\"total_tokens\\":1}}"}']
+    bad = [b'{"continuations": oops', b'{"id": "\\"total_tokens\\":1}}"}']
     for data, status, counts in (
         (bad[:1], 1, "0 scored, 1 failed"),
         (bad[:1], 1, "0 scored, 1 failed"),
@@ -260,10 +261,10 @@ def test_the_status_and_counts_are_the_whole_outputs(run, capsys, name):
 
 def test_a_large_record_is_checked_in_little_memory(run, tmp_path):
     run([json.dumps({"continuations": [list(range(5, 45))], "top_logprobs": -1}).encode()])
-    settings = ScoreSettings(file=tmp_path / "in.jsonl", output=tmp_path / "out.jsonl")
+    settings = ScoreSettings(files=[tmp_path / "in.jsonl"], output=tmp_path / "out.jsonl")
     tracemalloc.start()
     try:
-        assert score_file(settings, EngineConfig(model=str(tiny_model())), Limits()) == 0
+        assert run_command(settings, [ModelChoice(EngineConfig(model=str(tiny_model())))]) == 0
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
@@ -273,7 +274,7 @@ def test_a_large_record_is_checked_in_little_memory(run, tmp_path):
 @pytest.mark.parametrize("name", ["scores.jsonl", "scores.parquet"])
 def test_a_stored_output_is_recognised_without_the_model(run, tmp_path, monkeypatch, capsys, name):
     shutil.copytree(STORED, tmp_path, dirs_exist_ok=True)
-    forbid(monkeypatch, scorer, "Engine")
+    forbid(monkeypatch, local, "Engine")
     run((STORED / "input.jsonl").read_bytes(), name, model=SMOL)
     assert "already complete. Lines: 3 scored, 1 failed." in capsys.readouterr().err
     assert stored_bytes(tmp_path / name) == stored_bytes(STORED / name)
@@ -284,7 +285,7 @@ def test_an_unfinished_stored_output_is_refused_before_any_scoring(run, tmp_path
     shutil.copytree(STORED, tmp_path, dirs_exist_ok=True)
     *kept, last = pieces(output := tmp_path / name)
     replace_pieces(output, [*kept, None if output.is_dir() else last[:150]])  # As a kill leaves it.
-    forbid(monkeypatch, scorer.Scorer, "records")
+    forbid(monkeypatch, Scorer, "records")
     message = refusal(run, output, (STORED / "input.jsonl").read_bytes(), model=SMOL)
     assert all(cause in message for cause in ("weights", "tokenizer", "chat template", "arithmetic", "fp_54a7d5fdd804"))
 

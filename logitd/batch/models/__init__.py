@@ -1,0 +1,1 @@
+"""What the commands need of a model, whether it is in this process or behind a server."""

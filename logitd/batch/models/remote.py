@@ -1,0 +1,106 @@
+"""A model behind a running `logitd serve`."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import httpx
+import orjson
+
+from logitd.batch.models.base import Call, CallError, Json, Model
+from logitd.batch.records import to_json
+from logitd.errors import InvalidRequestError, LogitdError, StartupError
+from logitd.packed import unpack
+
+_CONNECTIONS = 32
+_RETRY_SECONDS = 1
+_CONNECT_SECONDS = 10  # A reply itself may take any time: it waits behind other clients' work.
+# Guesses that only bound how far calls run ahead.
+_BODY_BYTES_PER_TOKEN, _VOCABULARY = 4, 1 << 17
+_ENVELOPE = {"id", "object", "created", "model", "system_fingerprint"}
+
+
+class RemoteModel(Model):
+    def __init__(self, url: str, key: str, name: str | None) -> None:
+        """If a `name` is given, the server must know its model by it."""
+        try:
+            self._http = httpx.Client(
+                base_url=url.rstrip("/").removesuffix("/v1"),
+                headers={"authorization": f"Bearer {key}"} if key else {},
+                timeout=httpx.Timeout(None, connect=_CONNECT_SECONDS),
+                limits=httpx.Limits(
+                    max_connections=None, max_keepalive_connections=_CONNECTIONS + 1, keepalive_expiry=2
+                ),
+            )
+        except httpx.InvalidURL as error:
+            raise StartupError(f"--url: {error}") from None
+        self._shown = self._http.base_url.copy_with(userinfo=b"")
+        self._pool, self._closed = ThreadPoolExecutor(_CONNECTIONS), threading.Event()
+        try:
+            served, tokens = self._send("/v1/models")["data"], self._send("/tokenizer_info")
+            self.name, self.max_model_len = served[0]["root"], served[0]["max_model_len"]
+            self.bos_token, self.eos_token = tokens["bos_token"], tokens["eos_token"]
+            self.fingerprint = self._send("/v1/logprobs", {"continuations": [[0, 0]]})["system_fingerprint"]
+        except (LookupError, TypeError):
+            raise StartupError(f"{self._shown} is not a logitd server") from None
+        if name not in (None, self.name, *(entry["id"] for entry in served)):
+            raise StartupError(f"{self._shown} serves {self.name}, not {name}")
+
+    def reply(self, request: Json) -> Call:
+        return self._start("/v1/logprobs", request, lambda reply: {k: reply[k] for k in reply if k not in _ENVELOPE})
+
+    def score(self, request: Json) -> Call:
+        packed = request | {"logprobs_format": "base64"}
+        return self._start("/v1/logprobs", packed, lambda reply: unpack(reply.get("items", [reply])))
+
+    def complete(self, ids: list[int], fields: Json) -> Call:
+        body = fields | {"prompt": ids, "logprobs_format": "base64"}
+        return self._start("/v1/completions", body, lambda reply: unpack(reply["choices"][0]))
+
+    def tokenize(self, text: str, add_special_tokens: bool = False) -> list[int]:
+        body = {"prompt": text, "add_special_tokens": add_special_tokens, "return_token_strs": False}
+        return list(self._send("/tokenize", body)["tokens"])
+
+    def detokenize(self, ids: list[int]) -> str:
+        return str(self._send("/detokenize", {"tokens": ids})["prompt"])
+
+    def close(self) -> None:
+        self._closed.set()
+        self._pool.shutdown(wait=False, cancel_futures=True)
+        self._http.close()
+
+    def _start(self, path: str, body: Json, read: Callable[[Json], Any]) -> Call:
+        def call() -> Any:
+            reply = self._send(path, body)
+            if reply["system_fingerprint"] != self.fingerprint:
+                raise LogitdError(f"the model at {self._shown} has changed during this run")
+            return read(reply)
+
+        scored = len(to_json(body.get("continuations") or body)) // _BODY_BYTES_PER_TOKEN
+        k = body.get("top_logprobs")
+        width = _VOCABULARY if k == -1 else 2 * k if isinstance(k, int) else 0
+        tokens = len(to_json(body)) // _BODY_BYTES_PER_TOKEN
+        return Call.sized(self._pool.submit(call).result, tokens, 4 * scored * width)
+
+    def _send(self, path: str, body: Json | None = None) -> Any:
+        """A full server is waited for. Only a fault of the request itself may become a row's error."""
+        while True:
+            try:
+                response = self._http.request("POST" if body else "GET", path, content=to_json(body) if body else None)
+                reply = orjson.loads(response.content)
+                if response.is_success:
+                    return reply
+                message, param, code = (reply["error"][name] for name in ("message", "param", "code"))
+            except httpx.HTTPError as error:
+                raise LogitdError(f"no answer from {self._shown}: {error}") from None
+            except (ValueError, LookupError, TypeError):
+                raise LogitdError(f"{self._shown} gave status {response.status_code}, and no reply of logitd") from None
+            if code in ("overloaded", "aborted") and not self._closed.wait(_RETRY_SECONDS):
+                continue
+            if response.status_code in (400, 413) or param == "model":
+                raise InvalidRequestError(message, param, code)
+            if code == "engine_error" and self._http.get("/health").is_success:
+                raise CallError(message)
+            advice = "; give its key in LOGITD_API_KEY or --api-key" if response.status_code == 401 else ""
+            raise LogitdError(f"{self._shown} says: {message}{advice}")
