@@ -84,9 +84,10 @@ def _prepare(settings: FileSettings, choices: Sequence[ModelChoice], stack: Exit
     command, form = _command(settings, choices), form_of(settings.destination)
     _check_paths(settings)
     source = Source(list(settings.files), command.needs, stack, command.text_column, getattr(settings, "text", False))
-    if isinstance(command, Sequences) and source.requests:
-        command = Requests(command.defaults, flat=form is not jsonl.Writer)
-    elif form is parquet.Writer:
+    if isinstance(command, Sequences):
+        command.from_parquet = source.is_parquet
+        command = Requests(command.defaults, flat=form is not jsonl.Writer) if source.requests else command
+    if form is parquet.Writer:
         source.infer_types()
     return source, Scorer(command, command.layout(source.columns), form)
 

@@ -5,8 +5,11 @@ import math
 import random
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
+from transformers import PreTrainedTokenizerFast
 
 from logitd.batch.models import base, local
 from tests.support.files import CONTEXT, LONG, file_tokenizer, model_with_bos, model_without_bos, totals
@@ -176,6 +179,33 @@ def test_score_other_columns_with_the_end_token(run):
     ids = [*file_tokenizer(model_with_bos()).encode("a dog in the city").ids, 2]
     assert (json.loads(row["token_ids"]), json.loads(row["loss_mask"])[-3:]) == (ids, [True] * 3)
     assert float(row["logprob"]) == pytest.approx(own_logprobs(model_with_bos(), ids)[-3:].sum(), abs=1e-3)
+
+
+def test_conversations_have_the_masks_of_transformers(run, tmp_path):
+    template = (
+        "{{ bos_token }}{{ tools | tojson if tools }}{% for m in messages %}{% if m.role == 'user' %}"
+        "[INST]{{ m.name if m.name is defined }} {{ m.content }}[/INST]{% else %}"
+        "{% generation %}{{ m.content }}{{ eos_token }}{% endgeneration %}{% endif %}{% endfor %}"
+    )
+    talk = [
+        {"role": role, "content": text}
+        for role, text in zip(["user", "assistant"] * 2, ["a", "cat", "the", "dog"], strict=True)
+    ]
+    talk[0]["name"] = "mat"
+    reference = PreTrainedTokenizerFast.from_pretrained(model_with_bos())
+    expected = reference.apply_chat_template(talk, chat_template=template, return_assistant_tokens_mask=True)
+    ids, mask = expected["input_ids"], np.array(expected["assistant_masks"], bool)
+    pq.write_table(pa.table({"messages": [talk]}), tmp_path / "in.parquet")
+    (tmp_path / "in.csv").write_text('Messages\n"' + json.dumps(talk).replace('"', '""') + '"')
+    for given in ([{"messages": talk, "prompt": "unused"}], tmp_path / "in.parquet", tmp_path / "in.csv"):
+        [row] = run("score", given, "--chat-template", template)
+        assert (row["token_ids"], row["loss_mask"]) == (ids, mask.tolist())
+        assert row["logprob"] == pytest.approx(own_logprobs(model_with_bos(), ids)[mask[1:]].sum(), abs=1e-3)
+    split, lone = run(
+        "score", [{"prompt": talk[:3], "completion": talk[3:]}, {"messages": talk[:1]}], "--chat-template", template
+    )
+    assert split["loss_mask"] == (mask & (np.arange(len(ids)) > ids.index(2))).tolist()
+    assert "no assistant turn" in lone["error"]
 
 
 def test_requests_may_come_as_an_array_and_take_flags(run, tmp_path):

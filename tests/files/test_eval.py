@@ -11,7 +11,8 @@ from lm_eval.tasks import TaskManager
 from transformers import PreTrainedTokenizerFast
 
 from tests.support.files import LONG, model_with_bos, model_without_bos, read_rows, write_rows
-from tests.support.models import edited_model
+from tests.support.models import edited_model, locate_smol
+from tests.support.pages import arguments
 
 TEXTS = ["a cat and a dog sat on the", "café 東京 ", "Steps:\n\n1. Boil water.", LONG]
 TASKS = {
@@ -94,6 +95,18 @@ def test_the_arguments_of_hf(evaluate, tasks, tmp_path):
     model, names = model_without_bos(), ["choices", "rolling"]
     assert evaluate(model, names, "--model_args", f"max_length=20,tokenizer={model}") == 0
     assert_same_as_hf(tmp_path / "results", hf_answers(model, tasks, names, max_length=20, tokenizer=None))
+
+
+def test_the_guide(logitd, tasks, tmp_path):
+    """The hub's data sets are out of a test's reach, so a small task takes the name of the guide's."""
+    questions = write_rows(tmp_path / "sums.jsonl", [{"text": f"{n}+1="} for n in range(6)])
+    task = json.loads((tasks / "choices.yaml").read_text()) | {"task": "arc_easy", "doc_to_choice": ["2", "No"]}
+    task["dataset_kwargs"]["data_files"]["test"] = str(questions)
+    task |= {"num_fewshot": 5, "fewshot_split": "test", "fewshot_config": {"sampler": "first_n"}}
+    (tmp_path / "arc_easy.yaml").write_text(json.dumps(task))
+    flags = ["--include_path", tmp_path, "--output_path", "results", "--log_samples", "--dtype", "float32"]
+    assert logitd("eval", *arguments("guides/lm-eval.md", "logitd eval"), *flags) == 0
+    assert_same_as_hf(tmp_path / "results", hf_answers(locate_smol(), tmp_path, ["arc_easy"]))
 
 
 def test_mistakes_get_one_line(evaluate, capsys):

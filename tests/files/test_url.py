@@ -11,7 +11,9 @@ from tests.support.server import Server, wait_until
 
 KEY = "secret"
 ROWS = [{"text": "a cat"}, {"text": LONG}, {"text": None}, {"text": "東 a dog"}]
+CHAT = {"messages": [{"role": "user", "content": "a cat"}, {"role": "assistant", "content": "a dog"}]}
 REQUESTS = [
+    CHAT,
     {"id": 1, "context": "a", "continuations": [" cat", " dog"], "top_logprobs": 2, "return_entropy": True},
     {"items": [{"continuations": [[5, 6]], "logprob_token_ids": [9]}]},
     {"continuations": [[5, -1]]},
@@ -33,7 +35,7 @@ def server():
     [
         ("classify", ROWS * 20, "--template", "{text}:", "--labels", "1", "10", "--chat"),
         ("perplexity", ROWS),
-        ("score", [*ROWS, {"prompt": "a", "completion": " cat"}], "--top-logprobs", 2, "--score-end-token"),
+        ("score", [*ROWS, {"prompt": "a", "completion": " cat"}, CHAT], "--top-logprobs", 2, "--score-end-token"),
         ("score", REQUESTS),
     ],
     ids=["classify", "perplexity", "score", "requests"],

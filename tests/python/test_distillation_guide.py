@@ -1,21 +1,34 @@
 """The guide's losses, with a real teacher behind a server, against KL over transformers' whole vocabulary."""
 
+import contextlib
+
 import pytest
 import torch
+from transformers import AutoTokenizer
 
+from logitd.cli import main
+from tests.support.files import read_rows
 from tests.support.models import SMOL, reference_logprobs, tiny_model
-from tests.support.pages import ADDRESS, run_page
+from tests.support.pages import ADDRESS, arguments, blocks, run_page
 from tests.support.server import Server
 
+PAGE = "guides/distillation.md"
 each_loss = pytest.mark.parametrize("loss", ["forward_kl", "reverse_kl"])
 ROUNDING = 1e-4
 COLD = 0.05  # At this temperature the best k hold all the mass that float32 can see.
 
 
 @pytest.fixture(scope="module")
-def guide():
+def guide(tmp_path_factory):
+    file, *flags = arguments(PAGE, "logitd score")
+    flags[flags.index("--model") + 1] = SMOL
     with Server(SMOL, "--dtype", "float32") as server:
-        yield run_page("guides/distillation.md", {ADDRESS: server.url, SMOL: tiny_model()})
+        with contextlib.chdir(folder := tmp_path_factory.mktemp("distillation")):
+            (folder / file).write_text(*blocks(PAGE, "jsonl"))
+            assert main(["score", file, *flags, "--url", server.url]) == 0
+            names = run_page(PAGE, {ADDRESS: server.url, SMOL: tiny_model()})
+        names["rows"] = read_rows(folder / "teacher.parquet")
+        yield names
 
 
 @pytest.fixture(scope="module")
@@ -48,6 +61,18 @@ def value_and_gradient(function, logits):
 
 def noise_like(logits):
     return torch.randn(logits.shape, generator=torch.Generator().manual_seed(0))
+
+
+def test_the_stored_rows_teach_what_the_teacher_knows(guide):
+    decode = AutoTokenizer.from_pretrained(SMOL).decode
+    for row, answer in zip(guide["rows"], ["Air scatters blue light most.<|im_end|>", " Paris."], strict=True):
+        mask = torch.tensor(row["loss_mask"])
+        assert decode(torch.tensor(row["token_ids"])[mask]) == answer
+        teacher = torch.from_numpy(reference_logprobs(SMOL, row["token_ids"]))
+        value, gradient = value_and_gradient(lambda logits, row=row: guide["stored_kl"](logits, row), teacher)
+        assert value == pytest.approx(0, abs=ROUNDING) and gradient.abs().sum() < 1e-3
+        whole = true_kl("forward_kl", teacher[:-1][mask[1:]] / 2, teacher[:-1][mask[1:]])
+        assert 0.01 < guide["stored_kl"](teacher * 2, row) < whole + ROUNDING
 
 
 def test_the_gradient_reaches_the_student(guide):

@@ -25,8 +25,8 @@ def run_page(page, replacements):
     return run_code("\n".join(blocks(page, "python")), replacements)
 
 
-def arguments(page, command):
-    """The words after `command`, on the one shell line of the page that starts with it."""
+def arguments(page, command, which=0):
+    """The words after `command`, on the page's first shell line that starts with it, or on a later one."""
     lines = "".join(blocks(page, "sh")).replace("\\\n", "").splitlines()
-    [line] = [line for line in lines if line.startswith(f"{command} ")]
+    line = [line for line in lines if line.startswith(f"{command} ")][which]
     return shlex.split(line.removeprefix(command), comments=True)

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from logitd.batch.commands.base import Command, text_in
-from logitd.batch.models.base import Json, Model
+from logitd.batch.models.base import ARRAYS_ONLY, Json, Model
 from logitd.batch.pipeline import Work
 from logitd.batch.records import Row, Types, Values
 from logitd.batch.settings import ClassifySettings
@@ -43,7 +43,7 @@ class Classify(Command):
             raise InvalidRequestError(f"the row has no {' or '.join(texts)}")
         # One pass, so that braces in a value stay as they are.
         prompt = _PLACEHOLDER.sub(lambda found: texts[found[1]] if found[1] else found[0][0], settings.template)
-        request: Json = {"continuations": list(settings.labels), "include_logprobs_decode_token": False}
+        request: Json = {"continuations": list(settings.labels), **ARRAYS_ONLY}
         if self._chat:
             system = [] if settings.system is None else [{"role": "system", "content": settings.system}]
             request["messages"] = [*system, {"role": "user", "content": prompt}]

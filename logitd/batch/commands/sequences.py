@@ -9,13 +9,14 @@ import orjson
 import pyarrow as pa
 
 from logitd.batch.commands.base import FLAGS, FLOATS, INTS, Command, document_in
-from logitd.batch.models.base import Json, Model
+from logitd.batch.models.base import ARRAYS_ONLY, Json, Model
 from logitd.batch.pipeline import Work
 from logitd.batch.reading.source import REQUEST
 from logitd.batch.records import Row, Types, Values, matching
 from logitd.batch.settings import ScoreSettings
 from logitd.errors import InvalidRequestError
 from logitd.tokenization.encoder import shared_length
+from logitd.tokenization.lengths import Length
 
 _SHAPES = [("messages",), ("prompt", "completion"), ("text",)]  # A row is read as the first that it fills.
 _CHAT_COLUMNS = ("tools", "chat_template_kwargs")
@@ -23,6 +24,8 @@ _REQUEST_FLAGS = {"top_logprobs", "temperature", "return_entropy", "score_end_to
 
 
 class Sequences(Command):
+    from_parquet = False
+
     def __init__(self, settings: ScoreSettings) -> None:
         self._shapes = [settings.columns] if settings.columns else _SHAPES
         self.needs = self._shapes if settings.columns else [*_SHAPES, REQUEST]
@@ -34,7 +37,7 @@ class Sequences(Command):
             "loss_mask": FLAGS,
             "logprobs": FLOATS,
         }
-        if settings.top_logprobs == -1:
+        if settings.top_logprobs == -1:  # In id order, so there are no ids, and no rest.
             self.added["top_logprobs"] = pa.list_(FLOATS)
         elif settings.top_logprobs:
             self.added |= {"top_token_ids": pa.list_(INTS), "top_logprobs": pa.list_(FLOATS), "rest_mass": FLOATS}
@@ -42,27 +45,25 @@ class Sequences(Command):
             self.added["entropy"] = FLOATS
 
     def begin(self, row: Row, models: Sequence[Model]) -> Work:
-        [model], request = models, {"logprobs_format": "base64", "include_logprobs_decode_token": False}
+        [model], request = models, ARRAYS_ONLY | self.defaults
         shape = next((shape for shape in self._shapes if _fills(row, shape)), None)
         if shape is None:
             raise InvalidRequestError("the row has no " + ", or ".join(map(" and ".join, self._shapes)))
         parts = [_decoded(row, column) if column == "messages" else row.get(column) for column in shape]
         if all(isinstance(part, list) for part in parts):
-            options = {column: value for column in _CHAT_COLUMNS if (value := _decoded(row, column))}
-            messages = [_without_nulls(message) for part in parts for message in part]
-            defaults = {name: value for name, value in self.defaults.items() if name != "score_end_token"}
-            call = model.score(request | defaults | options | {"messages": messages})
-            turns = sum(_is_reply(message) for message in parts[1]) if len(parts) > 1 else None
-            return Work([call], partial(self._finish, 0, turns))
+            chat = {column: value for column in _CHAT_COLUMNS if (value := _decoded(row, column))}
+            chat["messages"] = [message for part in parts for message in part]
+            call = model.score(request | (_without_nulls(chat) if self.from_parquet else chat))
+            return Work([call], partial(self._finish, 0, sum(map(_is_reply, parts[0])) if len(parts) > 1 else 0))
         texts = [document_in(row, column) for column in shape]
         ids = model.prompt_ids("".join(texts))
         # As in /v1/logprobs, a token that spans the join belongs to the completion.
         start = shared_length(model.prompt_ids(texts[0]), ids) if len(texts) > 1 else 0
-        if len(ids) + bool(self.defaults.get("score_end_token")) < 2:
+        if len(ids) + request.get("score_end_token", 0) < 2:
             raise InvalidRequestError(f"{shape[-1]} has no token that follows another, so there is nothing to score")
-        defaults = {name: value for name, value in self.defaults.items() if name != "chat_template_kwargs"}
-        call = model.score(request | defaults | {"context": [], "continuations": [ids]})
-        return Work([call], partial(self._finish, start, None))
+        if len(ids) > model.max_model_len:
+            raise Length("the row", model.max_model_len).too_long(str(len(ids)))
+        return Work([model.score(request | {"context": [], "continuations": [ids]})], partial(self._finish, start, 0))
 
     def identity(self, models: Sequence[Model]) -> object:
         return self._shapes, self.defaults
@@ -73,14 +74,13 @@ class Sequences(Command):
             return {"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]}
         return dict.fromkeys(shape, "a b")
 
-    def _finish(self, start: int, turns: int | None, replies: Iterator[list[Json]]) -> Values:
-        """The mask leaves out the tokens before `start`, and all but the last `turns` of the assistant's."""
+    def _finish(self, start: int, turns: int, replies: Iterator[list[Json]]) -> Values:
+        """The mask leaves out the tokens before `start`, and the assistant's first `turns`."""
         result = next(replies)[0]["results"][0]
         places, logprobs = np.arange(len(result["token_ids"])), result["logprobs"]
         mask = places >= max(start, 1) if result.get("loss_mask") is None else np.array(result["loss_mask"], bool)
-        if turns is not None:
-            turn = np.cumsum(np.diff(mask.astype(np.int8), prepend=0) == 1)
-            mask &= turn > turn[-1] - turns
+        if turns:
+            mask &= np.cumsum(np.diff(mask.astype(np.int8), prepend=0) == 1) > turns
         values = {name: np.ascontiguousarray(result[name]) for name in self.added if result.get(name) is not None}
         if "rest_mass" in self.added:
             rest = 1 - np.exp(result["top_logprobs"], dtype=np.float64).sum(1)

@@ -6,13 +6,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from logitd.batch.models.base import Call, Json, Model
+from logitd.batch.models.base import ARRAYS_ONLY, Call, Json, Model
 
 Ids = NDArray[np.int32]
 
 # So that no default of the model's own changes the draw, or the number that is reported.
 _PLAIN_DRAW = {"max_tokens": 1, "temperature": 0, "repetition_penalty": 1, "logprobs_mode": "raw_logprobs"}
-_ARRAYS_ONLY = {"logprobs_format": "base64", "include_logprobs_decode_token": False}
 
 
 class Window(NamedTuple):
@@ -46,13 +45,13 @@ def predict(model: Model, ids: Ids, window: Window, *, distributions: bool = Fal
     # Scoring runs every token that it scores. One that lies past the context is read off a draw instead.
     fits = min(end, start + model.max_model_len)
     if first < fits:
-        request = {"context": ids[start:first].tolist(), "continuations": [ids[first:fits].tolist()], **_ARRAYS_ONLY}
+        request = {"context": ids[start:first].tolist(), "continuations": [ids[first:fits].tolist()], **ARRAYS_ONLY}
         call = model.score(request | {"top_logprobs": -1} if distributions else request)
         yield call._replace(result=lambda: _scored(call.result()[0]["results"][0]))
     if fits < end:
         target = int(ids[fits])
         wanted: Json = {"logprobs": -1} if distributions else {"logprob_token_ids": [target]}
-        draw = model.complete(ids[start:fits].tolist(), _PLAIN_DRAW | _ARRAYS_ONLY | wanted)
+        draw = model.complete(ids[start:fits].tolist(), _PLAIN_DRAW | ARRAYS_ONLY | wanted)
         yield draw._replace(result=lambda: _drawn(draw.result()["logprobs"], target, target if distributions else 0))
 
 

@@ -14,6 +14,8 @@ from logitd.errors import LogitdError, StartupError
 
 Json = dict[str, Any]
 
+ARRAYS_ONLY: Json = {"logprobs_format": "base64", "include_logprobs_decode_token": False}
+
 # The calls that run ahead of the writer are bounded by each of these: several steps' worth for the largest card.
 MOST_CALLS, MOST_TOKENS, MOST_BYTES = 1024, 1 << 18, 1 << 28
 

@@ -20,7 +20,7 @@ from logitd.frontend.params import SamplingParams
 from logitd.frontend.scoring import Scoring
 
 _ARRAYS = ("token_ids", "logprobs", "ranks", "top_token_ids", "top_logprobs", "entropy")
-_RESULT_FIELDS = ("logprob", "probability", "is_greedy", "tokens", "selected_logprobs", *_ARRAYS)
+_RESULT_FIELDS = ("logprob", "probability", "is_greedy", "tokens", "selected_logprobs", "loss_mask", *_ARRAYS)
 _TOKENS_PER_PRIORITY = 8192
 _LEAST_KEPT_TOKENS = 1 << 15
 

@@ -37,7 +37,7 @@ class Source:
     ) -> None:
         self.columns: Types = {}  # The user's own. Those of JSON are called text until `infer_types`.
         self.count: int | None = None  # Unknown for a stream.
-        self.requests = False
+        self.requests = self.is_parquet = False
         self._needs = needs
         self._read: Callable[[], Iterator[Row]]
         self._typed = True
@@ -87,7 +87,7 @@ class Source:
     def _open_parquet(self, parts: list[Any]) -> None:
         if not parts:
             raise StartupError("it is a folder that holds no Parquet parts; name a file")
-        self.columns = parquet_types(parts)
+        self.columns, self.is_parquet = parquet_types(parts), True
         self.requests = REQUEST in self._needs and REQUEST[0] in self.columns
         self._check_columns(list(self.columns))
         self._read = lambda: _numbered(parquet_rows(parts))
