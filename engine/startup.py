@@ -9,13 +9,14 @@ import numpy as np
 import torch
 
 from logitd.engine.backends.base import Backend
+from logitd.engine.backends.quantization import INT8
 from logitd.engine.config import EngineConfig
 from logitd.engine.drafting import Drafter
 from logitd.engine.key_offsets import measure_key_offsets
 from logitd.engine.models.checkpoint import locate
 from logitd.engine.models.decoder import Decoder
 from logitd.engine.models.families import describe
-from logitd.engine.models.loading import check_room, load_model, read_config, weight_dtype
+from logitd.engine.models.loading import load_model, read_config, weight_dtype
 from logitd.engine.models.spec import Experts, Spec
 from logitd.engine.progress import Progress
 from logitd.engine.runner import Runner
@@ -57,12 +58,11 @@ def start(settings: EngineConfig, folder: Path, backend_factory: BackendFactory)
     config = read_config(folder, settings.model)
     spec = describe(config, settings.model)
     backend = backend_factory(_device(settings.device), weight_dtype(settings, config))
-    backend.quantization = settings.quantization
+    backend.quantization = INT8 if settings.quantization else None
     seats = settings.max_num_seqs or backend.default_sequences
     rows = settings.max_num_batched_tokens or backend.default_batched_tokens
     try:
         backend.settle()
-        check_room(settings.model, spec, backend)
         model, record = load_model(settings, spec, folder, backend, rows)
         runner = Runner(backend, model, seats=seats, max_rows=rows)
         draft = _draft_runner(settings, runner, seats, rows)
@@ -130,7 +130,6 @@ def _draft_runner(settings: EngineConfig, served: Runner, seats: int, rows: int)
     if (limit := spec.max_positions) < longest:
         raise StartupError(f"The draft model {name} has only {limit} positions. Lower --max-model-len to that.")
     own = settings.model_copy(update={"model": name, "max_model_len": longest})
-    check_room(name, spec, served.backend)
     return Runner(served.backend, load_model(own, spec, folder, served.backend, rows)[0], seats=seats, max_rows=rows)
 
 

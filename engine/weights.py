@@ -10,6 +10,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from logitd.engine.backends.base import ARITHMETIC_VERSION
+from logitd.engine.backends.quantization import Rows
 from logitd.engine.key_offsets import measure_key_offsets
 from logitd.engine.models.loading import stage_update
 from logitd.engine.models.weight_record import WeightRecord
@@ -43,11 +44,11 @@ class ServedWeights:
         self._setting = (release, ARITHMETIC_VERSION, config_file, runner.backend.arithmetic, runner.model.arithmetic)
         self._adopt(record, 0)
 
-    def stage(self, source: WeightSource) -> tuple[dict[str, Tensor], WeightRecord]:
+    def stage(self, source: WeightSource) -> tuple[dict[str, Rows], WeightRecord]:
         """Read and check new weights. Unlike the rest, this may run on any thread."""
         return stage_update(self._runner.model, source, self._runner.backend.dtype)
 
-    def replace(self, tensors: dict[str, Tensor], record: WeightRecord) -> WeightChange:
+    def replace(self, tensors: dict[str, Rows], record: WeightRecord) -> WeightChange:
         rounded_away = record.rounded_away(self._record, self._runner.backend.as_served)
         self._runner.model.parameters.load(tensors)
         self._adopt(record, self.id.version + 1)

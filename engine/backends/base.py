@@ -18,12 +18,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from logitd.engine.backends.layers import NO_ACTIVATION, SILU, Attention, Batch, Groups, Linear, Norm, Router
-from logitd.engine.backends.quantization import GROUP, quantize_int8
+from logitd.engine.backends.quantization import Form, Rows, as_floats, in_form
 from logitd.engine.sizes import ceildiv
 from logitd.engine.step import Controls
 
 # Raise this with any change that alters a result's bits, and record the golden digests again.
-ARITHMETIC_VERSION = 4
+ARITHMETIC_VERSION = 5
 
 
 class Summary(NamedTuple):
@@ -43,7 +43,7 @@ class Backend(ABC):
     dtype: torch.dtype  # Of the weights.
     activation_dtype: torch.dtype  # Of every matmul input. Sums, the residual and logits are float32.
 
-    quantization: str | None = None  # "int8" has all matrices that are made from then on held as `Quantized`.
+    quantization: Form | None = None  # The form of matrices that are made from then on, unless they name their own.
 
     overlap = False  # Launch the next step before reading this one.
     slow_capture = False  # Capture every bucket at start-up, not on first use.
@@ -56,6 +56,7 @@ class Backend(ABC):
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
         self.dtype = self.activation_dtype = dtype
+        self.forms: set[Form | None] = set()  # Of the matrices so far.
         self.cache_dtype = torch.float32 if dtype == torch.float32 else torch.float16
 
     @property
@@ -66,36 +67,43 @@ class Backend(ABC):
     # Storage. Addresses never change once made, so captured steps survive a weight update.
 
     def new_linear(
-        self, out_features: int, in_features: int, *, bias: bool = False, gated: bool = False, count: int = 1
+        self,
+        out_features: int,
+        in_features: int,
+        *,
+        bias: bool = False,
+        gated: bool = False,
+        count: int = 1,
+        form: Form | None = None,
     ) -> Linear:
         """A gated one starts with SiLU. A stack is filled one `member` at a time."""
-        weight, scales = self._new_matrices(out_features, in_features, gated, count)
+        self.forms.add(form := form or self.quantization)
+        weight, scales = self._new_matrices(out_features, in_features, gated, count, form)
         offsets = self.empty(count * out_features * (2 if gated else 1)) if bias else None
-        return Linear(
-            out_features, in_features, gated, weight, offsets, scales, count, SILU if gated else NO_ACTIVATION
-        )
+        activation = SILU if gated else NO_ACTIVATION
+        return Linear(out_features, in_features, gated, weight, offsets, form, scales, count, activation)
 
     def _new_matrices(
-        self, out_features: int, in_features: int, gated: bool, count: int
+        self, out_features: int, in_features: int, gated: bool, count: int, form: Form | None
     ) -> tuple[Tensor, Tensor | None]:
         rows = count * out_features * (2 if gated else 1)
-        if not self.quantization:
+        if form is None:
             return self.empty(rows, in_features, dtype=self.dtype), None
-        groups = ceildiv(in_features, GROUP)
-        return self.empty(rows, groups * GROUP, dtype=torch.int8), self.empty(rows, groups)
+        groups = ceildiv(in_features, form.group)
+        return self.empty(rows, groups * form.group * form.bits // 8, dtype=torch.uint8), self.empty(rows, groups)
 
-    def load_linear(self, layer: Linear, weight: Tensor, bias: Tensor | None = None, *, first: int = 0) -> None:
+    def load_linear(self, layer: Linear, weight: Rows, bias: Tensor | None = None, *, first: int = 0) -> None:
         """Fill `layer` from row `first` on, from [rows, in_features] and [rows] of any float type, on any device."""
         self.load_rows(layer, first, weight)
         if layer.bias is not None and bias is not None:
             layer.bias[first : first + len(bias)] = bias
 
-    def load_rows(self, layer: Linear, first: int, matrix: Tensor) -> None:
-        rows = slice(first, first + len(matrix))
-        if layer.scales is None:
-            layer.weight[rows] = matrix
+    def load_rows(self, layer: Linear, first: int, matrix: Rows) -> None:
+        rows, matrix = slice(first, first + len(matrix)), matrix.to(self.device)
+        if layer.form is None or layer.scales is None:
+            layer.weight[rows] = as_floats(matrix)
         else:
-            layer.weight[rows], layer.scales[rows] = quantize_int8(matrix.to(self.device))
+            layer.weight[rows], layer.scales[rows] = in_form(matrix, layer.form).packed()
 
     def as_served(self, matrix: Tensor) -> Tensor:
         """What is left of a matrix once it is stored, as float32 in host memory."""

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from torch import Tensor
 
-from logitd.engine.backends.quantization import Quantized
+from logitd.engine.backends.quantization import Form, Quantized
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,8 @@ class Linear:
     gated: bool  # The matrix is `out_features` gate rows, then as many up rows; the result is activation(gate) * up.
     weight: Tensor
     bias: Tensor | None  # float32
-    scales: Tensor | None = None  # Where `weight` holds the codes of a `Quantized`.
+    form: Form | None = None  # Where `weight` holds low-bit codes.
+    scales: Tensor | None = None  # Of those, unless the layout keeps them among the codes.
     count: int = 1  # Matrices in the stack. They share the first dimension of each tensor equally.
     activation: Activation = NO_ACTIVATION
     scale: float = 1.0
@@ -63,9 +64,9 @@ class Linear:
 
     def rows(self, indices: Tensor | slice = slice(None)) -> Tensor:
         """The values of a matrix in the default layout."""
-        if self.scales is None:
+        if self.form is None or self.scales is None:
             return self.weight[indices]
-        return Quantized(self.weight[indices], self.scales[indices]).values(self.in_features)
+        return Quantized.unpack(self.form, self.in_features, self.weight[indices], self.scales[indices]).values()
 
 
 @dataclass(frozen=True)

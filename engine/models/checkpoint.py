@@ -13,6 +13,7 @@ from huggingface_hub import snapshot_download, try_to_load_from_cache
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from logitd.engine.backends.quantization import Form, Quantized, Rows, as_floats
 from logitd.engine.models.weight_record import WeightRecord
 from logitd.engine.progress import Progress
 from logitd.errors import StartupError
@@ -72,10 +73,22 @@ class Safetensors(Mapping[str, Tensor]):
             raise CheckpointError("there are no .safetensors files")
         self._files = {name: (path, file) for path, file in files.items() for name in file.keys()}  # noqa: SIM118
 
+    def header(self, name: str) -> tuple[str, tuple[Any, ...]]:
+        """A tensor's type, as the file names it, and its shape."""
+        part = self._files[name][1].get_slice(name)
+        return part.get_dtype(), tuple(part.get_shape())
+
+    def member(self, name: str, index: int) -> Tensor:
+        """One along a tensor's first dimension."""
+        return self._read(name, lambda file: file.get_slice(name)[index])
+
     def __getitem__(self, name: str) -> Tensor:
+        return self._read(name, lambda file: file.get_tensor(name))
+
+    def _read(self, name: str, read: Callable[[Any], Tensor]) -> Tensor:
         path, file = self._files[name]
         try:
-            tensor: Tensor = file.get_tensor(name)
+            tensor = read(file)
             if _stamp(path) == self._stamps[path]:
                 return tensor
         except (OSError, SafetensorError) as error:
@@ -97,15 +110,16 @@ def _stamp(path: Path) -> tuple[int, ...]:
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
-class Selection(Mapping[str, Tensor]):
+class Selection(Mapping[str, Rows]):
     """Some of a mapping's tensors, still unread. `names` gives each one's name in that mapping."""
 
-    def __init__(self, weights: Mapping[str, Tensor], names: dict[str, str]) -> None:
+    def __init__(self, weights: Mapping[str, Rows], names: dict[str, str]) -> None:
         self._weights, self._names = weights, names
 
-    def __getitem__(self, name: str) -> Tensor:
+    def __getitem__(self, name: str) -> Rows:
         tensor = self._weights[self._names[name]]
-        if not (isinstance(tensor, Tensor) and tensor.is_floating_point() and tensor.dtype.itemsize > 1):
+        is_float = isinstance(tensor, Tensor) and tensor.is_floating_point() and tensor.dtype.itemsize > 1
+        if not (is_float or isinstance(tensor, Quantized)):
             raise CheckpointError(f"{name} is not a tensor of 16-bit or wider floats")
         return tensor
 
@@ -124,30 +138,42 @@ class Checked(Selection):
 
     def __init__(
         self,
-        weights: Mapping[str, Tensor],
+        weights: Mapping[str, Rows],
         shapes: dict[str, tuple[int, ...]],
+        forms: Mapping[str, Form],
         dtype: torch.dtype,
         on_read: Callable[[], object] = lambda: None,
     ) -> None:
         super().__init__(weights, {name: name for name in weights})
         self.record = WeightRecord()
-        self._shapes, self._dtype, self._on_read = shapes, dtype, on_read
+        self._shapes, self._forms, self._dtype, self._on_read = shapes, forms, dtype, on_read
         if missing := shapes.keys() - self._names:
             raise CheckpointError(f"{len(missing)} of the model's tensors are missing, such as {min(missing)}")
-        if unknown := self._names - shapes.keys():
+        # Some tools give every matrix a bias, of zeros where the model has none.
+        unknown = [
+            name for name in self._names - shapes.keys() if not (name.endswith(".bias") and _is_zero(weights[name]))
+        ]
+        if unknown:
             raise CheckpointError(f"{len(unknown)} tensors have no place in the model, such as {min(unknown)}")
 
-    def __getitem__(self, name: str) -> Tensor:
-        tensor, shape = super().__getitem__(name).detach().cpu(), self._shapes[name]
+    def __getitem__(self, name: str) -> Rows:
+        tensor, shape = super().__getitem__(name), self._shapes[name]
+        tensor = tensor.detach().cpu() if isinstance(tensor, Tensor) else tensor
         if tensor.shape != shape:
             raise CheckpointError(f"{name} has shape {tuple(tensor.shape)}, where the model needs {shape}")
-        if not torch.stack(tensor.aminmax()).to(self._dtype).isfinite().all():
+        if (form := self._forms.get(name)) and not (isinstance(tensor, Quantized) and tensor.form is form):
+            raise CheckpointError(f"{name} is served as {form.name}, so it must come quantised in the same way")
+        if isinstance(tensor, Tensor) and not torch.stack(tensor.aminmax()).to(self._dtype).isfinite().all():
             kind = str(self._dtype).removeprefix("torch.")
             raise CheckpointError(f"{name} holds NaN, infinity or a value too large for {kind}")
         if name not in self.record:  # Some tensors fill two matrices.
             self.record.add(name, tensor)
             self._on_read()
         return tensor
+
+
+def _is_zero(tensor: Rows) -> bool:
+    return not as_floats(tensor).any()
 
 
 class RandomWeights(Mapping[str, Tensor]):

@@ -1,5 +1,6 @@
 """Builds a model from its files, and checks replacement weights."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -10,15 +11,19 @@ from torch import Tensor
 from transformers import AutoConfig
 
 from logitd.engine.backends.base import Backend
+from logitd.engine.backends.quantization import Rows, as_floats
 from logitd.engine.config import EngineConfig
-from logitd.engine.models.checkpoint import Checked, CheckpointError, RandomWeights, Safetensors
+from logitd.engine.models.checkpoint import Checked, CheckpointError, RandomWeights
 from logitd.engine.models.decoder import Decoder
 from logitd.engine.models.families import MULTIMODAL
-from logitd.engine.models.naming import has_own_head, in_spec_names
-from logitd.engine.models.spec import Spec
+from logitd.engine.models.naming import has_own_head, in_spec_names, spec_name
+from logitd.engine.models.quantized.folder import FolderWeights
+from logitd.engine.models.spec import Matrix, Spec
 from logitd.engine.models.weight_record import WeightRecord
 from logitd.engine.progress import Progress
 from logitd.errors import InvalidRequestError, StartupError
+
+logger = logging.getLogger(__name__)
 
 
 def read_config(folder: Path, name: str) -> Any:
@@ -48,7 +53,8 @@ def weight_dtype(settings: EngineConfig, config: Any) -> torch.dtype:
         return dtype
     if settings.quantization and settings.dtype == "float32":
         raise StartupError("--dtype float32 is reference precision, which --quantization would undo. Give one of them.")
-    return torch.bfloat16 if settings.quantization else torch.float32
+    published_small = settings.dtype == "auto" and getattr(config, "quantization_config", None)
+    return torch.bfloat16 if settings.quantization or published_small else torch.float32
 
 
 def load_model(
@@ -58,28 +64,46 @@ def load_model(
     if (settings.max_model_len or 0) > limit:
         raise StartupError(f"--max-model-len is beyond the {limit} positions that this model can serve. Lower it.")
     try:
-        files = None if settings.load_format == "dummy" else Safetensors(folder)
+        files = None if settings.load_format == "dummy" else FolderWeights(folder)
         if files and spec.head.tied_to and has_own_head(files, spec):  # transformers follows the files too.
             spec = replace(spec, head=replace(spec.head, tied_to=None))
+        if files:
+            spec = _with_forms(spec, files, backend.dtype)
+        _check_room(settings.model, spec, backend)
         model = Decoder(spec, backend, max_model_len=settings.max_model_len or limit, max_rows=max_rows)
         shapes = model.parameters.shapes
         if files is None:
             model.parameters.load(RandomWeights(shapes, backend.device, backend.dtype))
             return model, WeightRecord()
         with Progress(desc="Loading weights", total=len(shapes), unit=" tensors") as progress:
-            checked = Checked(in_spec_names(files, spec), shapes, backend.dtype, progress.update)
+            checked = Checked(in_spec_names(files, spec), shapes, spec.forms, backend.dtype, progress.update)
             model.parameters.load(checked)
     except CheckpointError as error:
         raise StartupError(f"{settings.model} cannot be loaded: {error}.") from error
     return model, checked.record
 
 
-def check_room(name: str, spec: Spec, backend: Backend) -> None:
+def _with_forms(spec: Spec, files: FolderWeights, dtype: torch.dtype) -> Spec:
+    """In float32, quantised matrices are expanded as they load."""
+    forms = {spec_name(name, spec): form for name, form in files.forms().items()}
+    for matrix in spec.all(Matrix):
+        if turned := [part.name for part in matrix.parts if part.transposed and f"{part.name}.weight" in forms]:
+            raise CheckpointError(f"{turned[0]} is a Conv1D layer, and those cannot be read quantised")
+    if expanded := [name for name, form in forms.items() if form is None]:
+        logger.warning("%d matrices, such as %s, have a layout that is served at 16 bits", len(expanded), expanded[0])
+    return replace(spec, forms={name: form for name, form in forms.items() if form and dtype != torch.float32})
+
+
+def _check_room(name: str, spec: Spec, backend: Backend) -> None:
     """Host memory is taken only as it is filled, so without this the system would end the process half way."""
-    needed = spec.weight_count * (1 if backend.quantization else backend.dtype.itemsize)
+    needed = 0.0
+    for matrix in spec.all(Matrix):
+        form = spec.form(matrix) or backend.quantization
+        bits = form.bits + 16 / form.group if form else backend.dtype.itemsize * 8
+        needed += 0 if matrix.tied_to else matrix.rows * matrix.inputs * bits / 8
     if needed > (free := backend.free_memory()):
         advice = "--dtype bfloat16" if backend.dtype == torch.float32 else "--quantization int8"
-        advice = "choose a smaller model" if backend.quantization else f"halve that with {advice}"
+        advice = "choose a smaller model" if backend.quantization or spec.forms else f"halve that with {advice}"
         raise StartupError(
             f"{name} needs {needed / 2**30:.1f} GiB for its weights alone, and the {backend.device.type} device has "
             f"{free / 2**30:.1f} GiB free. Free some memory, or {advice}."
@@ -88,15 +112,16 @@ def check_room(name: str, spec: Spec, backend: Backend) -> None:
 
 def stage_update(
     model: Decoder, source: str | Path | Mapping[str, Tensor], dtype: torch.dtype
-) -> tuple[dict[str, Tensor], WeightRecord]:
+) -> tuple[dict[str, Rows], WeightRecord]:
     """Check new weights and bring them to host memory, so that loading cannot stop half way."""
     param = "weights" if isinstance(source, Mapping) else "weight_dir"
     try:
-        weights = source if isinstance(source, Mapping) else Safetensors(Path(source))
+        weights = source if isinstance(source, Mapping) else FolderWeights(Path(source))
         with torch.device("cpu"):  # This is the caller's thread, which may have another default.
-            checked = Checked(in_spec_names(weights, model.spec), shapes := model.parameters.shapes, dtype)
+            shapes, spec = model.parameters.shapes, model.spec
+            checked = Checked(in_spec_names(weights, spec), shapes, spec.forms, dtype)
             # A trainer may go on changing its own tensors.
-            staged = {name: checked[name].to("cpu", copy=weights is source) for name in shapes}
+            staged = {name: as_floats(checked[name]).clone() if weights is source else checked[name] for name in shapes}
     except CheckpointError as error:
         raise InvalidRequestError(f"{param} was not loaded: {error}.", param) from error
     return staged, checked.record

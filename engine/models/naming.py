@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 from functools import lru_cache
 
 import torch
-from torch import Tensor
 
+from logitd.engine.backends.quantization import Rows, as_floats
 from logitd.engine.models.checkpoint import CheckpointError, Selection
 from logitd.engine.models.spec import Experts, Spec
 
@@ -24,14 +24,12 @@ _IGNORED = (
 _STACKED = re.compile(r"(.*\.experts)\.(gate_up|down)_proj(_bias)?")
 
 
-def in_spec_names(weights: Mapping[str, Tensor], spec: Spec) -> Mapping[str, Tensor]:
+def in_spec_names(weights: Mapping[str, Rows], spec: Spec) -> Mapping[str, Rows]:
     """Tensors that have no place in the model stay, so that they can be refused."""
     names: dict[str, str] = {}
     ignored = re.compile("|".join(_IGNORED + spec.naming.ignored))
     for source in weights:
-        name = source
-        for pattern, replacement in _RENAMED + spec.naming.renamed:
-            name = re.sub(pattern, replacement, name)
+        name = spec_name(source, spec)
         if not ignored.search(name) and names.setdefault(name, source) != source:
             raise CheckpointError(f"{source} and {names[name]} are two tensors for one place")
     renamed = Selection(weights, names)
@@ -42,7 +40,13 @@ def in_spec_names(weights: Mapping[str, Tensor], spec: Spec) -> Mapping[str, Ten
     return _Unstacked(renamed, experts[0].up.count, spec.naming.interleaved_experts) if experts else renamed
 
 
-def has_own_head(weights: Mapping[str, Tensor], spec: Spec) -> bool:
+def spec_name(name: str, spec: Spec) -> str:
+    for pattern, replacement in _RENAMED + spec.naming.renamed:
+        name = re.sub(pattern, replacement, name)
+    return name
+
+
+def has_own_head(weights: Mapping[str, Rows], spec: Spec) -> bool:
     """Fine-tuning can give a model its own head and leave the config tied."""
     return _head_name(spec) in in_spec_names(weights, spec)
 
@@ -55,15 +59,17 @@ def _embedding_name(spec: Spec) -> str:
     return f"{spec.embedding.parts[0].name}.weight"
 
 
-def _differ(weights: Mapping[str, Tensor], spec: Spec) -> bool:
+def _differ(weights: Mapping[str, Rows], spec: Spec) -> bool:
     embedding = _embedding_name(spec)
-    return embedding in weights and not torch.equal(weights[_head_name(spec)], weights[embedding])
+    return embedding in weights and not torch.equal(
+        *(as_floats(weights[name]) for name in (_head_name(spec), embedding))
+    )
 
 
-class _Unstacked(Mapping[str, Tensor]):
+class _Unstacked(Mapping[str, Rows]):
     """Gives each expert tensors of its own, where one tensor holds all of a layer's."""
 
-    def __init__(self, weights: Mapping[str, Tensor], count: int, interleaved: bool) -> None:
+    def __init__(self, weights: Mapping[str, Rows], count: int, interleaved: bool) -> None:
         self._weights, self._count, self._interleaved = weights, count, interleaved
         self._read = lru_cache(1)(weights.__getitem__)
         self._places: dict[str, tuple[str, int, str] | None] = {}  # A stack, an expert and a matrix of it.
@@ -80,11 +86,11 @@ class _Unstacked(Mapping[str, Tensor]):
         if self._places.setdefault(name, place) != place:
             raise CheckpointError(f"{name} is there both alone and among the other experts")
 
-    def __getitem__(self, name: str) -> Tensor:
+    def __getitem__(self, name: str) -> Rows:
         if (place := self._places[name]) is None:
             return self._weights[name]
         source, expert, matrix = place
-        stack = self._read(source)
+        stack = as_floats(self._read(source))
         if stack.ndim != (2 if source.endswith("_bias") else 3) or len(stack) != self._count:
             raise CheckpointError(f"{source} has shape {tuple(stack.shape)}, where the model has {self._count} experts")
         rows = stack[expert].t() if self._interleaved else stack[expert]

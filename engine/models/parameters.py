@@ -3,12 +3,16 @@
 import math
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import TypeVar
 
 from torch import Tensor
 
 from logitd.engine.backends.base import Backend
 from logitd.engine.backends.layers import Linear, Norm, Router
+from logitd.engine.backends.quantization import Form, Rows, as_floats
 from logitd.engine.models.spec import Matrix, NormSpec, Order, Routing, Spec, Vector
+
+Kind = TypeVar("Kind", Tensor, Rows)
 
 
 class Parameters:
@@ -23,7 +27,7 @@ class Parameters:
         self.linears: dict[Matrix, Linear] = {}
         # The largest tensors are read first, while the rest of the model takes no memory yet.
         for matrix in sorted(spec.all(Matrix), key=lambda matrix: (bool(matrix.tied_to), -matrix.rows * matrix.inputs)):
-            self.linears[matrix] = self._new_linear(matrix)
+            self.linears[matrix] = self._new_linear(matrix, spec.form(matrix))
             for part in () if matrix.tied_to else matrix.parts:
                 self.shapes[f"{part.name}.weight"] = (part.outputs, part.inputs)[:: -1 if part.transposed else 1]
             for part in matrix.parts if matrix.bias else ():
@@ -38,38 +42,40 @@ class Parameters:
     def optional(self, vector: Vector | None) -> Tensor | None:
         return None if vector is None else self.vectors[vector]
 
-    def load(self, weights: Mapping[str, Tensor]) -> None:
+    def load(self, weights: Mapping[str, Rows]) -> None:
         """Replace all weights in place, from a mapping that holds `shapes`."""
         for matrix, linear in self.linears.items():
             if not matrix.tied_to:
                 self._load_matrix(matrix, linear, weights)
             if linear.bias is not None:
                 for part, bias in zip(matrix.parts, linear.bias.split([p.rows for p in matrix.parts]), strict=True):
-                    bias.copy_(_in_order(weights[f"{part.name}.bias"], part.order))
+                    bias.copy_(_in_order(as_floats(weights[f"{part.name}.bias"]), part.order))
         for vector, values in self.vectors.items():
             if vector.name:
-                values.copy_(_in_order(weights[vector.name].flatten(), vector.order))
+                values.copy_(_in_order(as_floats(weights[vector.name]).flatten(), vector.order))
             else:
                 values.zero_()
             if vector.plus:
                 values += vector.plus
 
-    def _new_linear(self, matrix: Matrix) -> Linear:
+    def _new_linear(self, matrix: Matrix, form: Form | None) -> Linear:
         if matrix.tied_to:
             bias = self._backend.empty(matrix.outputs) if matrix.bias else None
             linear = replace(self.linears[matrix.tied_to], bias=bias)
         else:
-            form = {"bias": matrix.bias, "gated": matrix.gated}
-            linear = self._backend.new_linear(matrix.outputs, matrix.inputs, count=matrix.count, **form)
+            kind = {"bias": matrix.bias, "gated": matrix.gated}
+            linear = self._backend.new_linear(matrix.outputs, matrix.inputs, count=matrix.count, form=form, **kind)
         return replace(linear, activation=matrix.activation, scale=matrix.scale)
 
-    def _load_matrix(self, matrix: Matrix, linear: Linear, weights: Mapping[str, Tensor]) -> None:
+    def _load_matrix(self, matrix: Matrix, linear: Linear, weights: Mapping[str, Rows]) -> None:
         """A part is some rows of one member of the stack, or all rows of several."""
         first, height = 0, matrix.rows // matrix.count
         for part in matrix.parts:
             rows = weights[f"{part.name}.weight"]
-            rows = _in_order(rows.t() if part.transposed else rows, part.order)
-            for piece in (matrix.recast.function(rows) if matrix.recast else rows).split(height):
+            rows = _in_order(as_floats(rows).t() if part.transposed else rows, part.order)
+            rows = matrix.recast.function(as_floats(rows)) if matrix.recast else rows
+            for start in range(0, len(rows), height):
+                piece = rows[start : start + height]
                 self._backend.load_rows(linear.member(first // height), first % height, piece)
                 first += len(piece)
 
@@ -85,5 +91,5 @@ class Parameters:
         )
 
 
-def _in_order(tensor: Tensor, order: Order) -> Tensor:
+def _in_order(tensor: Kind, order: Order) -> Kind:
     return tensor if order is None else tensor[list(order)]

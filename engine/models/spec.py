@@ -4,13 +4,14 @@ Its parts compare by identity, so each can be the key of what the device holds f
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass, field, fields, is_dataclass
 from functools import cached_property
 from typing import NamedTuple, TypeVar
 
 from torch import Tensor
 
 from logitd.engine.backends.layers import NO_ACTIVATION, Activation
+from logitd.engine.backends.quantization import Form
 
 Kind = TypeVar("Kind")
 Order = tuple[int, ...] | None  # Which of a tensor's rows or values to take, in turn. None is all, as they are.
@@ -245,6 +246,7 @@ class Spec:
     embedding_scale: float = 1.0
     positions: Matrix | None = None  # Learned, and added to the embedding.
     layer_embeddings: LayerEmbeddings | None = None
+    forms: dict[str, Form] = field(default_factory=dict)  # By name, of the tensors that stay in low-bit form.
 
     def all(self, kind: type[Kind]) -> list[Kind]:
         """Every part of this kind, once, in the order of the layers."""
@@ -254,6 +256,11 @@ class Spec:
     def _parts(self) -> dict[object, None]:
         return dict.fromkeys(_walk(self))
 
+    def form(self, matrix: Matrix) -> Form | None:
+        """The low-bit form that a matrix keeps from the checkpoint."""
+        forms = {self.forms.get(f"{part.name}.weight") for part in matrix.parts}
+        return forms.pop() if len(forms) == 1 and not matrix.recast else None
+
     @property
     def weight_count(self) -> int:
         return sum(matrix.rows * matrix.inputs for matrix in self.all(Matrix) if not matrix.tied_to)
@@ -262,9 +269,9 @@ class Spec:
 def _walk(part: object) -> Iterator[object]:
     if is_dataclass(part):
         yield part
-        for field in fields(part):
-            if field.name not in ("order", "parts"):  # They are long, and hold nothing to find.
-                yield from _walk(getattr(part, field.name))
+        for each in fields(part):
+            if each.name not in ("order", "parts"):  # They are long, and hold nothing to find.
+                yield from _walk(getattr(part, each.name))
     elif type(part) is tuple:
         for item in part:
             yield from _walk(item)

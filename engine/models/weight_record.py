@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from xxhash import xxh3_128_digest, xxh3_128_hexdigest
 
+from logitd.engine.backends.quantization import Quantized, Rows
 from logitd.engine.sizes import ceildiv
 
 _SAMPLED_ROWS = 4  # Of each matrix.
@@ -13,18 +14,23 @@ _SAMPLED_ROWS = 4  # Of each matrix.
 
 class WeightRecord:
     def __init__(self) -> None:
-        self._digests: dict[str, tuple[torch.dtype, bytes]] = {}
+        self._digests: dict[str, tuple[object, bytes]] = {}
         self._samples: dict[str, Tensor] = {}
 
     def __contains__(self, name: str) -> bool:
         return name in self._digests
 
-    def add(self, name: str, tensor: Tensor) -> None:
+    def add(self, name: str, tensor: Rows) -> None:
         """`tensor` is in host memory."""
-        values = tensor.reshape(-1).contiguous()
-        self._digests[name] = (tensor.dtype, xxh3_128_digest(values.view(torch.uint8).numpy().data))
+        if isinstance(tensor, Quantized):
+            self._digests[name] = (
+                tensor.form.name,
+                b"".join(map(_digest, (tensor.codes, tensor.scales, tensor.zeros))),
+            )
+            return
+        self._digests[name] = (tensor.dtype, _digest(tensor))
         if tensor.ndim > 1:  # Norms and biases stay in float32.
-            rows = values.view(-1, tensor.shape[-1])
+            rows = tensor.flatten(0, -2)
             self._samples[name] = rows[:: ceildiv(len(rows), _SAMPLED_ROWS)].to(torch.float32, copy=True)
 
     @property
@@ -42,3 +48,7 @@ class WeightRecord:
             change += float(wanted.square().sum())
             error += float((served_new - served_old - wanted).square().sum())
         return min(1.0, error / change) if change else 0.0
+
+
+def _digest(tensor: Tensor) -> bytes:
+    return xxh3_128_digest(tensor.reshape(-1).contiguous().view(torch.uint8).numpy().data)

@@ -54,7 +54,6 @@ def test_longrope_stops_where_its_angles_would_change():
         ({"model_type": "mamba"}, "recurrent"),
         ({"model_type": "qwen3_next"}, "recurrent"),
         ({"model_type": "t5"}, "encoder-decoder"),
-        ({"model_type": "llama", "quantization_config": {"quant_method": "awq"}}, "quantised"),
         ({"model_type": "llama", "hidden_act": "xielu"}, "activation is xielu"),
         ({"model_type": "llama", "is_causal": False}, "not causal"),
         ({"model_type": "falcon"}, "falcon architecture is not supported"),

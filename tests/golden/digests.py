@@ -48,8 +48,8 @@ def stored():
     return json.loads(FILE.read_text()).get(str(ARITHMETIC_VERSION), {}) if FILE.exists() else {}
 
 
-def computed(processor=None):
-    command = [sys.executable, "-c", "from tests.golden.digests import _print_digests; _print_digests()"]
+def computed(processor=None, python=(sys.executable,)):
+    command = [*python, "-c", "from tests.golden.digests import _print_digests; _print_digests()"]
     run = subprocess.run(
         command, cwd=ROOT, env=os.environ | (pinned_to(processor) if processor else {}), capture_output=True
     )

@@ -7,6 +7,8 @@ AVX_FMA = ("sandybridge", "avx", "fma")  # Its dot products are written as they 
 AVX2 = ("haswell", "avx", "avx2", "f16c", "fma")
 AVX_VNNI = ("alderlake", *AVX2[1:], "avxvnni")
 AVX512_WITHOUT_VNNI = ("skylake-avx512", *AVX2[1:], "avx512f", "avx512bw", "avx512dq", "avx512vl")
+AVX512_VNNI = ("cascadelake", *AVX512_WITHOUT_VNNI[1:], "avx512vnni")
+ZEN_5 = ("znver5", *AVX512_VNNI[1:])  # Its matmul takes Winograd's form.
 
 
 def can_run(processor):

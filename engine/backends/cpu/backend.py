@@ -11,21 +11,32 @@ import torch
 from torch import Tensor
 
 from logitd.engine.backends.base import Backend, Summary
-from logitd.engine.backends.cpu import activations, attention, dense, experts, head, panels, resources, rowwise
+from logitd.engine.backends.cpu import (
+    activations,
+    attention,
+    dense,
+    experts,
+    head,
+    panels,
+    products,
+    resources,
+    rowwise,
+)
 from logitd.engine.backends.cpu.cache import rotate_and_store, slot_size
 from logitd.engine.backends.cpu.capture import OnlyViews
+from logitd.engine.backends.cpu.codes import DTYPES, codes_and_spans
 from logitd.engine.backends.cpu.lowering import HAS_FMA, LANES
 from logitd.engine.backends.cpu.operations import Operation, operation
-from logitd.engine.backends.cpu.tiles import PANEL, TILE_ROWS
+from logitd.engine.backends.cpu.tiles import PANEL
 from logitd.engine.backends.cpu.workers import Workers
 from logitd.engine.backends.layers import Attention, Batch, Groups, Linear, Norm, Router
-from logitd.engine.backends.quantization import quantize_int8
+from logitd.engine.backends.quantization import Form, Rows, as_floats, in_form
 from logitd.engine.sizes import ceildiv, round_up
 from logitd.engine.step import Controls
 
 _HUGE_PAGE = 2 << 20
 _SLAB_BYTES = 64 << 20
-_ROW_BLOCK_BYTES = 400 << 10  # Of a matmul's input: it stays in the second-level cache while the panels pass.
+_MOST_BLOCK_ROWS = 128  # Of a matmul task. Its inputs and sums stay in the second-level cache.
 _QUERIES_PER_TILE = 192
 _LOADED_AT_ONCE = 1 << 20  # Weights. Their float32 copy stays in the processor's cache.
 
@@ -60,40 +71,42 @@ class CpuBackend(Backend):
         return torch.from_numpy(memory[-memory.ctypes.data % _HUGE_PAGE :][:size]).view(dtype).view(shape)
 
     def _new_matrices(
-        self, out_features: int, in_features: int, gated: bool, count: int
+        self, out_features: int, in_features: int, gated: bool, count: int, form: Form | None
     ) -> tuple[Tensor, Tensor | None]:
         count *= ceildiv(out_features, PANEL // 2 if gated else PANEL)
-        dtype = torch.int16 if self.quantization else torch.int32 if self._integers else torch.float32
-        words = count * self._geometry(in_features).panel_size * dtype.itemsize // 4
+        dtype = DTYPES[form] if form else torch.int32 if self._integers else torch.float32
+        words = count * panels.geometry(in_features, self._integers, form).panel_size * dtype.itemsize // 4
         # Matrices share slabs, so that small ones get huge pages too.
         if words > len(self._slab):
             self._slab = self.empty(max(words, _SLAB_BYTES // 4))
-        weight, self._slab = self._slab[:words].view(dtype).view(count, -1), self._slab[words:]
+        weight, self._slab = self._slab[:words].view(count, -1).view(dtype), self._slab[words:]
         return weight, None
 
-    def load_rows(self, layer: Linear, first: int, matrix: Tensor) -> None:
-        depth, geometry = layer.in_features, self._geometry(layer.in_features)
-        for part in matrix.split(round_up(ceildiv(_LOADED_AT_ONCE, depth), PANEL)):
-            source, codes, scales = part.to("cpu", torch.float32), self._nothing.view(torch.int8), self._nothing
-            if self.quantization:
-                codes, scales = quantized = quantize_int8(source)
-                source = quantized.values(depth)
+    def load_rows(self, layer: Linear, first: int, matrix: Rows) -> None:
+        depth, geometry = layer.in_features, self._geometry(layer)
+        at_once = round_up(ceildiv(_LOADED_AT_ONCE, depth), PANEL)
+        for start in range(0, len(matrix), at_once):
+            part = matrix[start : start + at_once].to(self.device)
+            codes, spans, zeros = self._nothing.view(torch.uint8), self._nothing, self._nothing.view(torch.uint8)
+            if layer.form:
+                part = in_form(part, layer.form)
+                (codes, spans), zeros = codes_and_spans(part), part.zeros
             self._issue(
                 panels.fill,
                 ceildiv(len(part), panels.ROWS_PER_FILL),
                 geometry.steps,
-                source=source.contiguous(),
+                source=as_floats(part).float().contiguous(),
                 codes=codes.contiguous(),
-                scales=scales.contiguous(),
+                spans=spans.contiguous(),
+                zeros=zeros.contiguous(),
                 weight=layer.weight,
-                first_row=first,
+                first_row=first + start,
                 rows=len(part),
                 depth=depth,
                 width=layer.out_features,
                 gated=layer.gated,
                 **geometry._asdict(),
             )
-            first += len(part)
 
     def new_cache(self, slots: int, layer: Attention) -> Tensor:
         shape = (layer.kv_heads, slots, slot_size(layer.head_dim, 1 if layer.latent else 2, self._integers))
@@ -103,9 +116,10 @@ class CpuBackend(Backend):
         ].view(shape)
 
     def embed(self, table: Linear, token_ids: Tensor, out: Tensor) -> None:
-        steps, _, panel_size = self._geometry(depth := table.in_features)
-        layout = {"depth": depth, "steps": steps, "panel_size": panel_size}
-        self._issue(panels.embed, len(out), 0, weight=table.weight, token_ids=token_ids, out=out, **layout)
+        steps, _, panel_size = self._geometry(table)
+        layout = {"depth": table.in_features, "steps": steps, "panel_size": panel_size}
+        scratch = steps * PANEL if table.form else 0
+        self._issue(panels.embed, len(out), scratch, weight=table.weight, token_ids=token_ids, out=out, **layout)
 
     def norm(self, x: Tensor, layer: Norm, out: Tensor, *, accumulate: bool = False) -> None:
         self._issue(
@@ -133,12 +147,11 @@ class CpuBackend(Backend):
         self, x: Tensor, layer: Linear, out: Tensor, *, accumulate: bool = False, groups: Groups | None = None
     ) -> None:
         rows, depth, panel_count = len(out), layer.in_features, len(layer.weight) // layer.count
-        steps, block_steps, panel_size = self._geometry(depth)
+        steps, block_steps, panel_size = self._geometry(layer)
         layout = {"rows": rows, "steps": steps, "block_steps": block_steps, "stride": depth}
         if self._integers:
-            layout["stride"] = steps + round_up(ceildiv(steps, block_steps), LANES)
-        most_rows = max(8 * TILE_ROWS, _ROW_BLOCK_BYTES // (4 * layout["stride"]))
-        block_rows = round_up(ceildiv(rows, ceildiv(rows, most_rows)), TILE_ROWS)
+            layout["stride"] = steps + round_up(2 * ceildiv(steps, block_steps), LANES)
+        block_rows = ceildiv(rows, ceildiv(rows, _MOST_BLOCK_ROWS))
         block_count, size = ceildiv(rows, block_rows), rows * layout["stride"]
         blocks = order = self._no_indices
         if groups is not None:
@@ -161,7 +174,7 @@ class CpuBackend(Backend):
         self._issue(
             dense.linear,
             block_count * panel_count,
-            dense.linear_scratch(steps if self.quantization else 0)[-1],
+            products.scratch_layout(block_rows, block_steps if layer.form else 0).end,
             x=x,
             weight=layer.weight,
             bias=self._or_nothing(layer.bias),
@@ -325,8 +338,8 @@ class CpuBackend(Backend):
         restore.start()
         restore.join()
 
-    def _geometry(self, depth: int) -> panels.Geometry:
-        return panels.geometry(depth, integers=self._integers, codes=bool(self.quantization))
+    def _geometry(self, layer: Linear) -> panels.Geometry:
+        return panels.geometry(layer.in_features, self._integers, layer.form)
 
     def _buffer(self, floats: int) -> Tensor:
         """Memory that hands values from one kernel of an operation to the next."""

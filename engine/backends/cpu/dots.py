@@ -4,7 +4,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from logitd.engine.backends.cpu.lowering import FEATURES, I16, I32, LANES, WORDS, call, emit_load
+from logitd.engine.backends.cpu.lowering import FEATURES, I16, I32, LANES, WORDS, call
 
 SHORTS = ir.VectorType(I16, 2 * LANES)
 _WIDE = "avx512bw" in FEATURES
@@ -28,20 +28,11 @@ def emit_dot(builder: Any, a: Any, b: Any, running: Any) -> Any:
     return running
 
 
-def emit_multipliers(builder: Any, pointer: Any) -> Any:
-    """Load LANES columns' 16-bit multipliers, each for both halves of a word."""
-    each = emit_load(builder, pointer)
-    return builder.shuffle_vector(each, each, ir.VectorType(I32, SHORTS.count)([n // 2 for n in range(SHORTS.count)]))
+def emit_add_halves(builder: Any, a: Any, b: Any) -> Any:
+    return builder.bitcast(builder.add(builder.bitcast(a, SHORTS), builder.bitcast(b, SHORTS)), WORDS)
 
 
-def emit_expanded(builder: Any, pointer: Any, multipliers: Any) -> list[Any]:
-    """The words of two steps, from int8 codes: those of the first are the high bytes, and of the second the low."""
-    codes = builder.bitcast(emit_load(builder, builder.bitcast(pointer, I32.as_pointer())), SHORTS)
-    highs = (builder.and_(codes, SHORTS([-0x100] * SHORTS.count)), builder.shl(codes, SHORTS([8] * SHORTS.count)))
-    return [builder.bitcast(_emit_scaled(builder, high, multipliers), WORDS) for high in highs]
-
-
-def _emit_scaled(builder: Any, a: Any, b: Any) -> Any:
+def emit_scaled(builder: Any, a: Any, b: Any) -> Any:
     """a * b / 2 ** 15, rounded half up, for each of the 16-bit numbers."""
     if _WIDE:
         return call(builder, "llvm.x86.avx512.pmul.hr.sw.512", SHORTS, a, b)

@@ -3,9 +3,10 @@
 import numpy as np
 
 from logitd.engine.backends.cpu.activations import times_sigmoid
-from logitd.engine.backends.cpu.dense import ROWS_PER_TASK, round_inputs
+from logitd.engine.backends.cpu.dense import ROWS_PER_TASK
 from logitd.engine.backends.cpu.integers import holds_integers
 from logitd.engine.backends.cpu.lowering import LANES, inlined
+from logitd.engine.backends.cpu.products import round_row
 from logitd.engine.backends.cpu.vectors import (
     LOG2_E,
     Pointer,
@@ -16,8 +17,6 @@ from logitd.engine.backends.cpu.vectors import (
     splat,
     store_part,
 )
-
-inlined(round_inputs)
 
 
 @inlined
@@ -139,7 +138,7 @@ def list_blocks(
 
 def gather_inputs(
     task: int,
-    scratch: Pointer,
+    _: Pointer,
     x: Pointer,
     order: Pointer,
     inputs: Pointer,
@@ -154,7 +153,7 @@ def gather_inputs(
     for row in range(task * ROWS_PER_TASK, min(rows, (task + 1) * ROWS_PER_TASK)):
         source, target = x + order[row] // repeats * depth, inputs + row * stride
         if holds_integers(inputs):
-            round_inputs(0, scratch, source, target, 1, depth, steps, block_steps, stride)
+            round_row(source, target, depth, steps, block_steps)
         else:
             for index in range(0, depth, LANES):
                 store_part(target + index, load_part(source + index, depth - index), depth - index)

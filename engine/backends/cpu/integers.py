@@ -16,6 +16,8 @@ from logitd.engine.backends.cpu.vectors import ROUNDER, Pointer, Vector, fma, la
 
 RUN = 2 * LANES
 RANGE = 32000.0  # Of one number.
+# A matmul's input and weight share that range, because Winograd's form of the product adds them.
+INPUT_RANGE, WEIGHT_RANGE = 20000.0, 12500.0
 _LONGEST = 46000.0  # Below the root of 2 ** 31 by more than rounding can add to a length.
 _LOW, _HIGH, _SIXTEEN = WORDS([0xFFFF] * LANES), WORDS([-0x10000] * LANES), WORDS([16] * LANES)
 
@@ -67,13 +69,17 @@ def store_integers(target: Pointer, x: Pointer, count: int, size: Vector) -> Vec
 
 
 @inlined
-def dot_size(x: Pointer, count: int) -> Vector:
-    """The size for either side of a dot product. It is not finite if any value, or their squares' sum, is not."""
+def dot_size(x: Pointer, count: int, limit: float = RANGE) -> Vector:
+    """The size for either side of a dot product, at which no number exceeds `limit`.
+
+    It is not finite if any value, or their squares' sum, is not.
+    """
     squares = tallest = splat(0.0)
     for index in range(0, count, LANES):
         square = load_part(x + index, count - index)
         square = square * square
         squares, tallest = squares + square, maximum(square, tallest)
+    tallest = tallest * (RANGE / limit) ** 2
     return splat(math.sqrt(largest(maximum(tallest, total(squares) * (RANGE / _LONGEST) ** 2))))
 
 

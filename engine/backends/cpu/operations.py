@@ -18,11 +18,13 @@ from numba import types
 from logitd.compiled import Compiler
 from logitd.engine.backends.cpu.lowering import I64, primitive
 
-_ELEMENTS = {
+ELEMENTS = {
     torch.float32: types.float32,
     torch.float64: types.float64,
     torch.uint8: types.uint8,
     torch.int8: types.int8,
+    torch.float8_e4m3fn: types.Integer("float8", 8, signed=False),
+    torch.float4_e2m1fn_x2: types.Integer("float4", 8, signed=False),
     torch.int16: types.int16,
     torch.int32: types.int32,
 }
@@ -70,7 +72,7 @@ def _parameters(kernel: Callable[..., None]) -> dict[str, object]:
 @cache
 def _compile(kernel: Callable[..., None], *kinds: Any) -> Any:
     scalars = {int: types.int64, float: types.float64}
-    arguments = [scalars.get(kind) or types.CPointer(_ELEMENTS[kind]) for kind in kinds]
+    arguments = [scalars.get(kind) or types.CPointer(ELEMENTS[kind]) for kind in kinds]
     signature = types.void(types.int64, types.CPointer(types.float32), *arguments)
     return compiler.cfunc(signature, error_model="numpy", _nrt=False)(kernel)
 

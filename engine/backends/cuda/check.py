@@ -10,6 +10,7 @@ from logitd.engine.backends.base import Backend
 from logitd.engine.backends.cuda import matmul
 from logitd.engine.backends.cuda.card import Card
 from logitd.engine.backends.layers import Attention, Batch, Groups, Linear, Norm, Router
+from logitd.engine.backends.quantization import FORMS, Form, Quantized
 from logitd.engine.backends.reference import ReferenceBackend
 from logitd.engine.step import Controls
 from logitd.errors import StartupError
@@ -36,7 +37,8 @@ def check_kernels(backend: Backend, card: Card, layer: Attention) -> None:
 def _faults(backend: Backend, card: Card, layer: Attention) -> Iterator[str]:
     reference = ReferenceBackend(torch.device("cpu"), backend.dtype)
     reference.quantization = backend.quantization
-    actual, expected = _Probe(backend).results(layer), _Probe(reference).results(layer)
+    forms = [form for form in FORMS.values() if form in backend.forms]
+    actual, expected = _Probe(backend).results(layer, forms), _Probe(reference).results(layer, forms)
     for name, result in actual.items():
         slack = 1e-4 + (4 * torch.finfo(result.dtype).eps if result.is_floating_point() else 0)
         if not torch.allclose(result.cpu().double(), expected[name].double(), rtol=slack, atol=slack):
@@ -59,7 +61,7 @@ class _Probe:
         self._backend = backend
         self._generator = torch.Generator().manual_seed(0)
 
-    def results(self, layer: Attention) -> dict[str, Tensor]:
+    def results(self, layer: Attention, forms: list[Form]) -> dict[str, Tensor]:
         backend = self._backend
         normed, gated = (backend.empty(rows, _WIDTH, dtype=backend.activation_dtype) for rows in (3, _ROWS))
         backend.norm(self._random(3, _WIDTH), Norm(_WIDTH, 1e-6, self._random(_WIDTH)), normed)
@@ -67,11 +69,18 @@ class _Probe:
         residual = self._random(_ROWS, _WIDTH)
         backend.linear(*self.product(gated=False), residual, accumulate=True)
         dense = {"norm": normed, "gated matmul": gated, "matmul": residual}
+        for form in forms:
+            backend.linear(*self.product(gated=False, form=form), out := backend.empty(_ROWS, _WIDTH))
+            dense[f"{form.name} matmul"] = out
         return dense | self._experts() | self._attention(layer) | self._head()
 
-    def product(self, *, gated: bool) -> tuple[Tensor, Linear]:
-        linear = self._backend.new_linear(_WIDTH, _WIDTH, gated=gated)
-        self._backend.load_linear(linear, self._random(*linear.weight.shape) / 16)
+    def product(self, *, gated: bool, form: Form | None = None) -> tuple[Tensor, Linear]:
+        linear = self._backend.new_linear(_WIDTH, _WIDTH, gated=gated, form=form)
+        rows = len(linear.weight)
+        weight = (
+            Quantized.random(form, rows, _WIDTH, 1 / 8, self._generator) if form else self._random(rows, _WIDTH) / 16
+        )
+        self._backend.load_linear(linear, weight)
         return self._random(_ROWS, _WIDTH).to(self._backend.activation_dtype), linear
 
     def _experts(self) -> dict[str, Tensor]:

@@ -15,11 +15,9 @@ from torch import Tensor
 
 from logitd.engine.backends.cuda.activations import activate
 from logitd.engine.backends.cuda.card import Card
+from logitd.engine.backends.cuda.codes import expanded
 from logitd.engine.backends.layers import Groups, Linear
-from logitd.engine.backends.quantization import GROUP
 from logitd.engine.sizes import ceildiv
-
-_GROUP = tl.constexpr(GROUP)
 
 
 class Tile(NamedTuple):
@@ -58,6 +56,9 @@ def _matmul(
     x_stride: tl.int32,
     out_stride: tl.int32,
     scale: tl.float32,
+    FORM: tl.constexpr,
+    BITS: tl.constexpr,
+    GROUP: tl.constexpr,
     SCALED: tl.constexpr,
     ACTIVATION: tl.constexpr,
     LIMIT: tl.constexpr,
@@ -110,20 +111,16 @@ def _matmul(
 
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     for start in range(0, in_features, DEPTH):
-        if RAGGED:
-            inside = depth < in_features - start
-            inputs = tl.load(x_block, mask=real_row & inside[None, :], other=0.0)
-            weights = tl.load(weight_block, mask=inside[:, None], other=0)
-        else:
-            inputs = tl.load(x_block, mask=real_row, other=0.0)
-            weights = tl.load(weight_block)
+        inside = depth < in_features - start
+        inputs = tl.load(x_block, mask=real_row & inside[None, :] if RAGGED else real_row, other=0.0)
         if scales is not None:
-            groups, group = weight_stride // _GROUP, start // _GROUP + tl.arange(0, DEPTH // _GROUP)[:, None]
-            units = tl.load(scales + weight_row[None, :].to(tl.int64) * groups + tl.minimum(group, groups - 1))
-            grouped = tl.reshape(weights.to(tl.float32), (DEPTH // _GROUP, _GROUP, COLUMNS)) * units[:, None, :]
-            values = tl.reshape(grouped, (DEPTH, COLUMNS)).to(inputs.dtype)
+            own = weight_row[:, None].to(tl.int64)
+            codes, units = weight + own * weight_stride, scales + own * (weight_stride // (GROUP * BITS // 8))
+            values = expanded(codes, units, start, weight_stride, FORM, BITS, GROUP, COLUMNS, DEPTH).to(inputs.dtype)
+        elif RAGGED:
+            values = tl.load(weight_block, mask=inside[:, None], other=0)
         else:
-            values = weights
+            values = tl.load(weight_block)
         total = tl.dot(inputs, values, total, input_precision="ieee")
         x_block += DEPTH
         weight_block += DEPTH
@@ -187,6 +184,7 @@ def matmul(
         x.stride(0),
         out.stride(0),
         layer.scale,
+        *((layer.form.name, layer.form.bits, layer.form.group) if layer.form else (None, None, None)),
         SCALED=layer.scale != 1,
         ACTIVATION=layer.activation.kind,
         LIMIT=float(layer.activation.limit),

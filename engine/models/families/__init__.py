@@ -78,8 +78,6 @@ def describe(config: Any, name: str) -> Spec:
 
 def _family(config: Any) -> type[Family]:
     kind = config.model_type
-    if getattr(config, "quantization_config", None):
-        raise UnsupportedError("its weights are quantised. Use its 16-bit or float32 checkpoint")
     if config.is_encoder_decoder or getattr(config, "add_cross_attention", False):
         raise UnsupportedError("it is an encoder-decoder model. Use a decoder-only one")
     bidirectional = getattr(config, "use_bidirectional_attention", None)

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from logitd.engine.backends.quantization import FORMS
 from logitd.engine.startup import tuned_backend
 from tests.support.cuda import DEVICE, DTYPES, cuda_backend
 
@@ -11,7 +12,7 @@ def build(label):
     kind, name, *quantization = label.split("-")
     device, dtype = torch.device(DEVICE if kind == "cuda" else "cpu"), getattr(torch, name)
     backend = (cuda_backend if kind == "cuda" else tuned_backend)(device, dtype)
-    backend.quantization = quantization[0] if quantization else None
+    backend.quantization = FORMS[quantization[0]] if quantization else None
     return backend
 
 
@@ -32,4 +33,10 @@ def matrix_backend(request):
 @pytest.fixture(scope="session", params=["cpu-float32", "cuda-float32"])
 def head_backend(request):
     """The head's operations read float32 logits whatever the weights are."""
+    return build(request.param)
+
+
+@pytest.fixture(scope="session", params=["cpu-bfloat16", f"cuda-{DTYPES[-1]}"])
+def half_backend(request):
+    """Low-bit weights are served only at 16 bits."""
     return build(request.param)

@@ -167,10 +167,14 @@ def test_linear_wide_and_deep(matrix_backend, out_features, in_features):
 
 @pytest.mark.parametrize("depth", [2, 576, 577, 4096])
 def test_no_sum_overflows_whatever_the_vectors(matrix_backend, depth):
-    """Equal vectors give the largest products: flat, alternating, one spike, and two."""
-    backend, vectors = matrix_backend, torch.zeros(5, depth)
+    """Equal vectors give the largest products: flat, alternating, one spike, and two.
+
+    Spikes at neighbouring places give the largest sums in Winograd's form, which takes this many rows.
+    """
+    backend, vectors = matrix_backend, -torch.eye(40, depth)
+    vectors[:5] = 0
     vectors[0], vectors[1], vectors[2, 1], vectors[3, :2], vectors[4] = 1, -1, -1, 1, (-1) ** torch.arange(depth)
-    layer = backend.new_linear(5, depth)
+    layer = backend.new_linear(40, depth)
     backend.load_linear(layer, vectors)
     actual = run_linear(backend, vectors.to(backend.activation_dtype), layer)
     assert_close(actual, vectors @ vectors.T, rtol=1e-3, atol=1e-3)

@@ -15,7 +15,8 @@ def test_kernels_match_the_reference(processor):
     if not can_run(processor):
         pytest.skip(f"this processor is not a {processor[0]} or later")
     chosen = "cpu-bfloat16 or (cpu-float32 and test_linear) or test_summarize or test_sample"
-    tests = [str(Path(__file__).with_name("test_kernels.py")), "-q", "-k", f"({chosen}) and not cuda"]
+    files = ["test_kernels.py", *(["test_low_bit.py"] if processor == AVX2 else [])]
+    tests = [*(str(Path(__file__).with_name(name)) for name in files), "-q", "-k", f"({chosen}) and not cuda"]
     run = subprocess.run(
         [sys.executable, "-m", "pytest", *tests], env=os.environ | pinned_to(processor), capture_output=True, text=True
     )

@@ -18,6 +18,7 @@ from benchmarks.gpu_workloads import LLAMA_8B, QWEN_06B
 from logitd.engine.backends.cuda.backend import CudaBackend
 from logitd.engine.backends.cuda.card import Card
 from logitd.engine.backends.layers import Batch
+from logitd.engine.backends.quantization import FLOAT4, FLOAT8, INT4, INT8
 from logitd.engine.key_offsets import with_key_offsets
 from logitd.engine.models.decoder import Decoder
 from logitd.engine.models.families import describe
@@ -25,8 +26,8 @@ from logitd.engine.step import Controls
 
 CARDS = {80: Card(108, 163 << 10, 80 << 30), 90: Card(132, 227 << 10, 80 << 30)}
 BENCHMARKED = [
-    ({**config, "num_hidden_layers": 1}, kind)
-    for config, kind in ((LLAMA_8B, None), (QWEN_06B, None), (QWEN_06B, "int8"))
+    ({**config, "num_hidden_layers": 1}, form)
+    for config, form in ((LLAMA_8B, None), (QWEN_06B, None), (QWEN_06B, INT8))
 ]
 # transformers' default sizes are those of published models. One layer of each kind is enough.
 _TWO_KINDS = ["sliding_attention", "full_attention"]
@@ -40,7 +41,7 @@ FAMILIES = [
         "ministral3": {},
         "qwen2_moe": {},
     }.items()
-]
+] + [({**QWEN_06B, "num_hidden_layers": 1}, form) for form in (FLOAT8, INT4, FLOAT4)]
 
 
 def step(backend, model, rows, tiles, slots, k):

@@ -1,0 +1,1 @@
+"""Quantised checkpoints, as they are published. Such a model means its dequantised weights."""
