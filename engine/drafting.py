@@ -35,7 +35,7 @@ class Drafter:
             if pending:
                 step = Step(NO_PLACES, rows, count, [], last_tokens[:0], head)
             else:
-                step = Step(NO_PLACES, rows, 0, [1] * count, np.minimum(last_tokens, self._last_id), head)
+                step = Step(NO_PLACES, rows, 0, [1] * count, np.minimum(last_tokens, self._last_id), head, count)
             pending.append(self.runner.launch(step))
         guesses = np.zeros((len(places), count), np.int32)
         with suppress(EngineError):  # If it overflows, its guesses are only wrong.

@@ -1,6 +1,7 @@
 """The engine's one thread, and the calls that other threads make to it."""
 
 import ctypes
+import dataclasses
 import logging
 import os
 import threading
@@ -267,7 +268,10 @@ class Engine:
 
     def _publish(self) -> None:
         """Refresh the statistics, then wake each consumer once."""
-        self._stats = self._scheduler.stats(sum(len(request.sequences) for request in self._held_back))
+        stats = self._scheduler.stats(sum(len(request.sequences) for request in self._held_back))
+        if repeated := self._runner.repeated_rows:
+            stats = dataclasses.replace(stats, forward_rows=stats.forward_rows + repeated)
+        self._stats = stats
         self._deliver(self._scheduler.take_updates())
 
     def _deliver(self, updates: list[Update]) -> None:

@@ -11,7 +11,7 @@ from logitd.engine.backends.base import Backend
 from logitd.engine.backends.layers import Batch
 from logitd.engine.head import Head
 from logitd.engine.key_offsets import with_key_offsets
-from logitd.engine.models.decoder import Decoder
+from logitd.engine.models.decoder import Decoder, Memory
 from logitd.engine.step import Ints, Step, StepResult
 
 # The rows of the input buffer, in the order of `Batch`'s fields.
@@ -19,6 +19,8 @@ TOKEN, POSITION, SLOT, SEAT, TILE_START, TILE_SIZE = range(6)
 
 
 class Runner:
+    state_bytes = 0  # Of all recurrent layers, for one position of one sequence.
+
     def __init__(self, backend: Backend, model: Decoder, *, seats: int, max_rows: int) -> None:
         self.backend = backend
         self.head = Head(backend, model, seats)
@@ -31,12 +33,17 @@ class Runner:
         # The back end chooses the caches' form, so it is read from the padding slot.
         self.slot_bytes = sum(cache.nbytes for cache in (*set(self._caches), self._hidden_cache))
 
+    @property
+    def repeated_rows(self) -> int:
+        """Those that have run again, only for their recurrent states."""
+        return 0
+
     def slots_in(self, memory: int, draft: "Runner | None") -> int:
         """How many slots fit in this many bytes, with the table that lists them and a draft model's share."""
         slot, column = self.slot_bytes + (draft.slot_bytes if draft else 0), (8 if draft else 4) * self._seats
         return max(memory // (slot + column), (memory - column * self.model.max_model_len) // slot)
 
-    def allocate(self, slots: int) -> None:
+    def allocate(self, slots: int, states: int = 0) -> None:
         """Make the caches, with the padding slot besides. Final hidden states are kept too: they answer any later k."""
         backend, model = self.backend, self.model
         self._replays: dict[int, Callable[[], object]] = {}
@@ -76,8 +83,7 @@ class Runner:
         packed, tiles = self._pack(step, bucket or rows)
         inputs = self._inputs[: packed.size].view(packed.shape)
         inputs.copy_(self.backend.upload(packed))
-        if decoding := step.decode_rows:
-            torch.index_select(self.head.last_draws, 0, inputs[SEAT, :decoding], out=inputs[TOKEN, :decoding])
+        self._fill_in_tokens(step, inputs)
         if bucket is None:
             self._run_model(inputs, tiles)
         else:
@@ -86,6 +92,13 @@ class Runner:
             self._replays[bucket]()
         self._hidden_cache[inputs[SLOT, :rows]] = self.model.hidden[:rows]
 
+    def _fill_in_tokens(self, step: Step, inputs: Tensor) -> None:
+        if decoding := step.decode_rows:
+            torch.index_select(self.head.last_draws, 0, inputs[SEAT, :decoding], out=inputs[TOKEN, :decoding])
+
+    def _memory(self, rows: int, tiles: int) -> Memory | None:
+        return None
+
     def _run_model(self, inputs: Tensor, tiles: int) -> None:
         token_ids, positions, slots, seats, starts, sizes = inputs
         batch = Batch(token_ids, positions, slots, seats, starts[:tiles], sizes[:tiles], self._slot_table)
@@ -93,7 +106,7 @@ class Runner:
         def attend(index: int, qkv: Tensor, out: Tensor) -> None:
             self.backend.attend(qkv, self.layers[index], self._caches[index], batch, out)
 
-        self.model.forward(token_ids, positions, attend)
+        self.model.forward(token_ids, positions, attend, self._memory(len(token_ids), tiles))
 
     def _pack(self, step: Step, width: int) -> tuple[Ints, int]:
         """Lay the step's rows and tiles out in one array, for one copy. Zeros are padding."""

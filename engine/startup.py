@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from logitd.engine.backends.base import Backend
+from logitd.engine.backends.layers import Attention, Delta
 from logitd.engine.backends.quantization import INT8
 from logitd.engine.config import EngineConfig
 from logitd.engine.drafting import Drafter
@@ -19,6 +20,7 @@ from logitd.engine.models.families import describe
 from logitd.engine.models.loading import load_model, read_config, weight_dtype
 from logitd.engine.models.spec import Experts, Spec
 from logitd.engine.progress import Progress
+from logitd.engine.recurrent_runner import RecurrentRunner
 from logitd.engine.runner import Runner
 from logitd.engine.scheduling.capacity import Capacity
 from logitd.engine.scheduling.speculation import DraftModel, Speculation
@@ -32,6 +34,7 @@ BackendFactory = Callable[[torch.device, torch.dtype], Backend]
 
 # A slot also costs about 500 bytes of host memory, which would dominate for a very small model.
 MOST_DEFAULT_SLOTS = 1 << 21
+SPARE_STATES = 256  # Recurrent ones, for prefixes that later requests may share.
 _LEAST_LONG_CONTEXT = 2048  # For toy models, whose steps would otherwise shrink to a few rows.
 
 
@@ -64,25 +67,22 @@ def start(settings: EngineConfig, folder: Path, backend_factory: BackendFactory)
     try:
         backend.settle()
         model, record = load_model(settings, spec, folder, backend, rows)
-        runner = Runner(backend, model, seats=seats, max_rows=rows)
+        runner = _runner(model, seats, rows)
         draft = _draft_runner(settings, runner, seats, rows)
         runners = [runner, draft] if draft else [runner]
-        for layer in {
-            (layer.heads, layer.head_dim, layer.window): layer
-            for one in runners
-            for layer in one.layers
-            if layer.keys_from is None
-        }.values():
-            backend.verify(layer)
+        _verify_kernels(runners)
         if draft:
             measure_key_offsets(draft.model, draft.layers, backend)
         weights = ServedWeights(runner, record, (folder / "config.json").read_bytes())
-        slots = _cache_slots(settings, runner, draft, rows)
+        budget, states = _cache_budget(settings, runner, rows), 0
+        if state_bytes := sum(one.state_bytes for one in runners):
+            seats, states = _seats_and_states(settings, seats, int(budget * backend.default_cache_share) // state_bytes)
+        slots = _cache_slots(settings, runner, draft, budget - states * state_bytes)
         max_model_len = settings.max_model_len or min(model.max_model_len, slots)
         if max_model_len > slots:
             raise StartupError(f"The cache holds {slots} tokens. Lower --max-model-len to that, or give it more room.")
         for one in runners:
-            one.allocate(slots)
+            one.allocate(slots, states)
             _warm_up(one, rows)
     except (MemoryError, torch.OutOfMemoryError) as error:
         raise StartupError(
@@ -121,6 +121,19 @@ def _warm_up(runner: Runner, rows: int) -> None:
     exercise(runner, 1)
 
 
+def _verify_kernels(runners: list[Runner]) -> None:
+    kinds: dict[object, Attention | Delta] = {}
+    for runner in runners:
+        kinds |= {(one.heads, one.head_dim, one.window): one for one in runner.layers if one.keys_from is None}
+        kinds |= {block.shape: layer for block, layer in runner.model.deltas.items()}
+    for layer in kinds.values():
+        runners[0].backend.verify(layer)
+
+
+def _runner(model: Decoder, seats: int, rows: int) -> Runner:
+    return (RecurrentRunner if model.deltas else Runner)(model.backend, model, seats=seats, max_rows=rows)
+
+
 def _draft_runner(settings: EngineConfig, served: Runner, seats: int, rows: int) -> Runner | None:
     if settings.speculative_model in ("ngram", "none"):
         return None
@@ -130,7 +143,7 @@ def _draft_runner(settings: EngineConfig, served: Runner, seats: int, rows: int)
     if (limit := spec.max_positions) < longest:
         raise StartupError(f"The draft model {name} has only {limit} positions. Lower --max-model-len to that.")
     own = settings.model_copy(update={"model": name, "max_model_len": longest})
-    return Runner(served.backend, load_model(own, spec, folder, served.backend, rows)[0], seats=seats, max_rows=rows)
+    return _runner(load_model(own, spec, folder, served.backend, rows)[0], seats, rows)
 
 
 def _expert_weights(spec: Spec) -> list[tuple[int, float]]:
@@ -168,11 +181,21 @@ def _device(name: str) -> torch.device:
     return device
 
 
-def _cache_slots(settings: EngineConfig, runner: Runner, draft: Runner | None, rows: int) -> int:
+def _cache_budget(settings: EngineConfig, runner: Runner, rows: int) -> int:
     def worst_step() -> None:
         exercise(runner, rows, head_rows=runner.head.chunk_rows, k=runner.model.vocab_size)
 
-    most = runner.slots_in(runner.backend.cache_budget(worst_step, settings.gpu_memory_utilization), draft)
+    return runner.backend.cache_budget(worst_step, settings.gpu_memory_utilization)
+
+
+def _seats_and_states(settings: EngineConfig, seats: int, room: int) -> tuple[int, int]:
+    """Recurrent states get up to half of the cache, which has `room` for so many. A running sequence may need two."""
+    seats = settings.max_num_seqs or max(1, min(seats, room // 6))
+    return seats, max(2 * seats, min(2 * seats + SPARE_STATES, room // 2))
+
+
+def _cache_slots(settings: EngineConfig, runner: Runner, draft: Runner | None, budget: int) -> int:
+    most = runner.slots_in(budget, draft)
     if most < 1:
         raise MemoryError
     if settings.kv_cache_tokens is None:

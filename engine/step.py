@@ -81,6 +81,7 @@ class Step:
     chunk_sizes: list[int]  # A chunk is consecutive positions of one sequence.
     chunk_tokens: Ints
     head: list[HeadRows]
+    guessing_chunks: int = 0  # So many of the last chunks go on with a reply, and their ends may be taken back.
 
 
 StepResult = list[HeadResult]  # One for each of `Step.head`.

@@ -17,9 +17,21 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from logitd.engine.backends.layers import NO_ACTIVATION, SILU, Attention, Batch, Groups, Linear, Norm, Router
+from logitd.engine.backends.layers import (
+    NO_ACTIVATION,
+    SILU,
+    Attention,
+    Batch,
+    Delta,
+    Groups,
+    Linear,
+    Norm,
+    Router,
+    States,
+    Walk,
+)
 from logitd.engine.backends.quantization import Form, Rows, as_floats, in_form
-from logitd.engine.sizes import ceildiv
+from logitd.engine.sizes import ceildiv, round_up
 from logitd.engine.step import Controls
 
 # Raise this with any change that alters a result's bits, and record the golden digests again.
@@ -123,6 +135,14 @@ class Backend(ABC):
             caches.append(self.new_cache(slots, layer) if layer.keys_from is None else caches[layer.keys_from])
         return caches
 
+    def new_states(self, count: int, layer: Delta) -> States:
+        """With state 0 besides. The others start uninitialised."""
+        channels = 2 * layer.key_heads * layer.key_dim + layer.heads * layer.value_dim
+        size = layer.key_dim * round_up(layer.value_dim, 16)
+        states = States(self.empty(count + 1, 3, channels), self.empty(count + 1, layer.heads, size))
+        states.tails[0], states.matrices[0] = 0, 0
+        return states
+
     def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)
 
@@ -173,6 +193,14 @@ class Backend(ABC):
         `out` is `activation_dtype` [rows, heads * value_dim].
         """
 
+    @abstractmethod
+    def convolve(self, x: Tensor, weight: Tensor, tails: Tensor, walk: Walk) -> None:
+        """Replace float32 `x` by the SiLU of a weighted sum of its last four rows. `weight` is [4 * channels]."""
+
+    @abstractmethod
+    def recur(self, qkv: Tensor, gates: Tensor, layer: Delta, states: Tensor, walk: Walk, out: Tensor) -> None:
+        """All are float32. A row of `gates` has every head's b, and then every head's a."""
+
     # The head's operations, on float32 logits [rows, V] that may hold -inf. Only `ban` changes the logits.
     # They return ids within the vocabulary whatever the logits hold.
 
@@ -197,8 +225,8 @@ class Backend(ABC):
 
     # Running steps.
 
-    def verify(self, layer: Attention) -> None:  # noqa: B027
-        """Raise StartupError if the kernels are wrong on this device. Called once per kind of attention layer."""
+    def verify(self, layer: Attention | Delta) -> None:  # noqa: B027
+        """Raise StartupError if the kernels are wrong on this device. Called once per kind of layer."""
 
     def settle(self) -> None:  # noqa: B027
         """Called once on the thread that will run the steps, after the weights are loaded."""

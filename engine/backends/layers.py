@@ -130,3 +130,34 @@ class Groups(NamedTuple):
 
     order: Tensor  # [products]
     starts: Tensor  # [matrices + 1] Matrix m has the products order[starts[m] : starts[m + 1]].
+
+
+@dataclass(frozen=True)
+class Delta:
+    """One layer's gated delta rule. Each head has a state S [key_dim, value_dim], and a row brings it q, k, v, b and a:
+
+    S *= exp(-exp(rate_log) * softplus(a + rate_bias));  S += outer(k, (v - k @ S) * sigmoid(b));  the result is q @ S.
+    """
+
+    key_heads: int  # Each has a query too, and serves an equal run of the heads.
+    heads: int
+    key_dim: int  # A multiple of 4.
+    value_dim: int
+    rate_logs: Tensor  # float32 [heads]
+    rate_biases: Tensor
+
+
+class States(NamedTuple):
+    """One recurrent layer's, in float32. State 0 is zeros, and is never written."""
+
+    tails: Tensor  # [states, 3, channels] The convolution's last inputs, oldest first.
+    matrices: Tensor  # [states, heads, size] Each in a layout that only the back end reads.
+
+
+class Walk(NamedTuple):
+    """How states pass through a step's rows. A chain's rows take effect in order; two chains share no written state."""
+
+    sources: Tensor  # [rows] The state that a row starts from; -1 is what the row before it left.
+    targets: Tensor  # [rows] Where its state is saved; 0 is nowhere.
+    chain_starts: Tensor  # [chains]
+    chain_sizes: Tensor  # [chains] 0 for padding. Padding rows have source 0 and target 0.

@@ -5,10 +5,10 @@ from itertools import pairwise
 
 import torch
 from torch import Tensor
-from torch.nn.functional import gelu, linear, rms_norm, silu
+from torch.nn.functional import gelu, linear, rms_norm, silu, softplus
 
 from logitd.engine.backends.base import Backend, Summary
-from logitd.engine.backends.layers import Activation, Attention, Batch, Groups, Linear, Norm, Router
+from logitd.engine.backends.layers import Activation, Attention, Batch, Delta, Groups, Linear, Norm, Router, Walk
 from logitd.engine.step import Controls
 
 
@@ -87,6 +87,31 @@ class ReferenceBackend(Backend):
                 slots = batch.slot_table[batch.seats[start], : positions[-1] + 1]
                 out[rows] = _attend_tile(queries[rows], positions, cache[:, slots].double(), layer).flatten(1)
 
+    def convolve(self, x: Tensor, weight: Tensor, tails: Tensor, walk: Walk) -> None:
+        def advance(row: int, tail: Tensor) -> Tensor:
+            inputs = torch.cat([tail, x[row : row + 1]])
+            x[row] = silu((inputs * weight.view(4, -1)).sum(0))
+            return inputs[1:]
+
+        _follow(walk, tails, advance)
+
+    def recur(self, qkv: Tensor, gates: Tensor, layer: Delta, states: Tensor, walk: Walk, out: Tensor) -> None:
+        *both, values = qkv.double().tensor_split([n * layer.key_heads * layer.key_dim for n in (1, 2)], dim=1)
+        group = layer.heads // layer.key_heads
+        queries, keys = (part.unflatten(1, (-1, layer.key_dim, 1)).repeat_interleave(group, dim=1) for part in both)
+        b, a = gates.double().chunk(2, dim=1)
+        decays = (-layer.rate_logs.double().exp() * softplus(a + layer.rate_biases)).exp()
+
+        def advance(row: int, flat: Tensor) -> Tensor:
+            state: Tensor = flat.unflatten(1, (layer.key_dim, -1)) * decays[row, :, None, None]
+            used = state[:, :, : layer.value_dim]
+            change = (values[row].view(layer.heads, -1) - (keys[row] * used).sum(1)) * b[row, :, None].sigmoid()
+            used += keys[row] * change[:, None]
+            out[row] = (queries[row] * used).sum(1).flatten()
+            return state.flatten(1)
+
+        _follow(walk, states, advance)
+
     def summarize(self, logits: Tensor, targets: Tensor, k: int, *, entropy: bool = False) -> Summary:
         ordered, order = logits.sort(descending=True, stable=True)
         targets = torch.where(targets < 0, order[:, 0], targets)[:, None]
@@ -127,6 +152,16 @@ class ReferenceBackend(Backend):
 
 def _write(result: Tensor, out: Tensor, accumulate: bool) -> None:
     out.copy_(out + result if accumulate else result)
+
+
+def _follow(walk: Walk, states: Tensor, advance: Callable[[int, Tensor], Tensor]) -> None:
+    sources, targets, starts, sizes = (column.tolist() for column in walk)
+    state = states[0]
+    for start, size in zip(starts, sizes, strict=True):
+        for row in range(start, start + size):
+            state = advance(row, state if sources[row] < 0 else states[sources[row]].double())
+            if targets[row]:
+                states[targets[row]] = state
 
 
 def activate(activation: Activation, x: Tensor, up: Tensor | None = None) -> Tensor:

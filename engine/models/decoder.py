@@ -2,18 +2,19 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import assert_never
+from typing import NamedTuple, assert_never
 
 import torch
 from torch import Tensor
 
 from logitd.engine.backends.base import Backend
-from logitd.engine.backends.layers import Attention, Groups
+from logitd.engine.backends.layers import Attention, Delta, Groups, States, Walk
 from logitd.engine.models.parameters import Parameters
 from logitd.engine.models.rotary import query_scales, rotary_table
 from logitd.engine.models.spec import (
     Block,
     Experts,
+    GatedDelta,
     Heads,
     LatentAttention,
     LayerEmbedding,
@@ -30,6 +31,13 @@ FEWEST_ROWS = 16  # Every model can run this many rows and positions at once, wh
 
 # attend(index in `Decoder.attention`, qkv, out), as in `Backend.attend`. The caller has the caches and the batch.
 Attend = Callable[[int, Tensor, Tensor], None]
+
+
+class Memory(NamedTuple):
+    """What a pass needs for recurrent layers."""
+
+    states: list[States]  # From `Decoder.new_states`.
+    walk: Walk
 
 
 class Decoder:
@@ -56,14 +64,27 @@ class Decoder:
             )
             for heads in self.indices
         ]
+        vectors = self.parameters.vectors
+        self.deltas = {
+            block: Delta(*block.shape, vectors[block.rate_logs], vectors[block.rate_biases])
+            for block in spec.all(GatedDelta)
+        }
         # Each row's products with a stack that has a matrix for each head.
         self.head_numbers = {
             count: torch.arange(count, dtype=torch.int32, device=backend.device).repeat(self.max_rows, 1)
             for count in {block.heads.count for block in spec.all(LatentAttention)}
         }
 
-    def forward(self, token_ids: Tensor, positions: Tensor, attend: Attend) -> None:
-        _Pass(self, len(token_ids), attend).run(token_ids, positions)
+    def new_states(self, count: int) -> list[States]:
+        return [self.backend.new_states(count, layer) for layer in self.deltas.values()]
+
+    def forward(self, token_ids: Tensor, positions: Tensor, attend: Attend, memory: Memory | None = None) -> None:
+        """Without `memory`, the rows are the start of one sequence, and the pass cannot be captured."""
+        if self.deltas and memory is None:
+            walk = torch.zeros(4, len(token_ids), dtype=torch.int32)
+            walk[0, 1:], walk[3, 0] = -1, len(token_ids)
+            memory = Memory(self.new_states(0), Walk(*walk.to(self.backend.device)))
+        _Pass(self, len(token_ids), attend, memory).run(token_ids, positions)
 
     def project(self, hidden: Tensor, logits: Tensor) -> None:
         """Write the float32 logits of final hidden states."""
@@ -99,8 +120,8 @@ class Decoder:
 class _Pass:
     """One pass over some rows. Each block's method reads `x` and writes `out`, or adds to it; the two may be one."""
 
-    def __init__(self, model: Decoder, rows: int, attend: Attend) -> None:
-        self._model, self._rows, self._attend = model, rows, attend
+    def __init__(self, model: Decoder, rows: int, attend: Attend, memory: Memory | None) -> None:
+        self._model, self._rows, self._attend, self._memory = model, rows, attend, memory
         self._backend, self._parameters = model.backend, model.parameters
         self._operand = model.backend.activation_dtype
         self._views: dict[tuple[object, ...], Tensor] = {}
@@ -137,8 +158,9 @@ class _Pass:
                 if total is not out:
                     self._backend.multiply(total, 1.0, out, accumulate=add)
             case SelfAttention():
-                qkv = self._product("qkv", self._as_operand(x), block.qkv)
-                self._linear(self._attended(qkv, block.heads), block.output, out, add)
+                self._self_attention(block, self._as_operand(x), out, add)
+            case GatedDelta():
+                self._gated_delta(block, self._as_operand(x), out, add)
             case LatentAttention():
                 self._latent_attention(block, self._as_operand(x), out, add)
             case Mlp():
@@ -153,6 +175,28 @@ class _Pass:
                 self._linear(gated, block.down, out, add)
             case _:
                 assert_never(block)
+
+    def _self_attention(self, block: SelfAttention, x: Tensor, out: Tensor, add: bool) -> None:
+        attended = self._attended(self._product("qkv", x, block.qkv), block.heads)
+        if block.gate:
+            self._backend.multiply(attended, self._product("gate", x, block.gate), attended)
+        self._linear(attended, block.output, out, add)
+
+    def _gated_delta(self, block: GatedDelta, x: Tensor, out: Tensor, add: bool) -> None:
+        assert self._memory
+        backend, layer, norms = self._backend, self._model.deltas[block], self._parameters.norms
+        states, walk = self._memory.states[list(self._model.deltas).index(block)], self._memory.walk
+        qkv, size = self._product("qkv", x, block.qkv), layer.key_heads * layer.key_dim
+        backend.convolve(qkv, self._parameters.vectors[block.convolution], states.tails, walk)
+        for columns, norm in ((qkv[:, :size], block.query_norm), (qkv[:, size : 2 * size], block.key_norm)):
+            backend.norm(columns, norms[norm], columns)
+        results, gated = (
+            self._buffer("attended", block.output.inputs, kind) for kind in (torch.float32, self._operand)
+        )
+        backend.recur(qkv, self._product("gates", x, block.gates), layer, states.matrices, walk, results)
+        backend.norm(results, norms[block.norm], results)
+        backend.multiply(results, self._product("gate", x, block.gate), gated)
+        self._linear(gated, block.output, out, add)
 
     def _attended(self, qkv: Tensor, heads: Heads) -> Tensor:
         layer, first = self._model.attention[index := self._model.indices[heads]], 0

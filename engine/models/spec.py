@@ -133,6 +133,24 @@ class SelfAttention:
     qkv: Matrix
     heads: Heads
     output: Matrix
+    gate: Matrix | None = None  # It multiplies the heads' results.
+
+
+@dataclass(frozen=True, eq=False)
+class GatedDelta:
+    """A recurrent layer, as `Delta`."""
+
+    qkv: Matrix
+    convolution: Vector
+    query_norm: NormSpec
+    key_norm: NormSpec
+    gates: Matrix
+    rate_logs: Vector
+    rate_biases: Vector
+    shape: tuple[int, int, int, int]  # The first four fields of `Delta`.
+    norm: NormSpec  # Of each head's result,
+    gate: Matrix  # which this then multiplies.
+    output: Matrix
 
 
 @dataclass(frozen=True, eq=False)
@@ -205,7 +223,7 @@ class Sum:
     blocks: "tuple[Block, ...]"
 
 
-Block = SelfAttention | LatentAttention | Mlp | Experts | LayerEmbedding | Normed | Sum
+Block = SelfAttention | LatentAttention | GatedDelta | Mlp | Experts | LayerEmbedding | Normed | Sum
 
 
 # The model

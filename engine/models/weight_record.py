@@ -2,7 +2,9 @@
 
 from collections.abc import Callable
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from xxhash import xxh3_128_digest, xxh3_128_hexdigest
 
@@ -15,7 +17,8 @@ _SAMPLED_ROWS = 4  # Of each matrix.
 class WeightRecord:
     def __init__(self) -> None:
         self._digests: dict[str, tuple[object, bytes]] = {}
-        self._samples: dict[str, Tensor] = {}
+        # Not tensors: small ones that last keep the freed memory of large ones from being used again.
+        self._samples: dict[str, NDArray[np.float32]] = {}
 
     def __contains__(self, name: str) -> bool:
         return name in self._digests
@@ -31,7 +34,7 @@ class WeightRecord:
         self._digests[name] = (tensor.dtype, _digest(tensor))
         if tensor.ndim > 1:  # Norms and biases stay in float32.
             rows = tensor.flatten(0, -2)
-            self._samples[name] = rows[:: ceildiv(len(rows), _SAMPLED_ROWS)].to(torch.float32, copy=True)
+            self._samples[name] = rows[:: ceildiv(len(rows), _SAMPLED_ROWS)].float().numpy().copy()
 
     @property
     def digest(self) -> str:
@@ -42,7 +45,7 @@ class WeightRecord:
         """How much of the change since `earlier` is lost in storing it: its squared error over its square, up to 1."""
         change = error = 0.0
         for name in self._samples.keys() & earlier._samples.keys():
-            new, old = self._samples[name], earlier._samples[name]
+            new, old = (torch.from_numpy(record._samples[name]) for record in (self, earlier))
             served_new, served_old = as_served(torch.cat([new, old])).double().chunk(2)
             wanted = new.double() - old.double()
             change += float(wanted.square().sum())

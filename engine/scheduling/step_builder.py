@@ -156,6 +156,7 @@ class StepBuilder:
             chunk_sizes=[len(tokens) for _, tokens in self._chunks],
             chunk_tokens=np.fromiter(chain.from_iterable(tokens for _, tokens in self._chunks), np.int32),
             head=head,
+            guessing_chunks=sum(map(len, self._checking.values())),
         )
 
     def _score_prompt(self, sequence: Sequence, seat: Seat) -> int:

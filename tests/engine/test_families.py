@@ -14,7 +14,7 @@ from tests.support.models import reference_logprobs, reference_model
 pytestmark = INTERPRETER_WARNINGS
 SMALL = {"kv_cache_tokens": 600, "max_model_len": 300}
 # Between them, these have every block and every kernel.
-MECHANISMS = ["deepseek_v3", "gemma4_text", "gpt_oss"]
+MECHANISMS = ["deepseek_v3", "gemma4_text", "gpt_oss", "qwen3_next"]
 
 
 def test_every_served_architecture_is_tested():

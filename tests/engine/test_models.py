@@ -52,7 +52,8 @@ def test_longrope_stops_where_its_angles_would_change():
     ("config", "reason"),
     [
         ({"model_type": "mamba"}, "recurrent"),
-        ({"model_type": "qwen3_next"}, "recurrent"),
+        ({"model_type": "jamba"}, "recurrent"),
+        ({"model_type": "qwen3_next", "linear_conv_kernel_dim": 3}, "linear_conv_kernel_dim"),
         ({"model_type": "t5"}, "encoder-decoder"),
         ({"model_type": "llama", "hidden_act": "xielu"}, "activation is xielu"),
         ({"model_type": "llama", "is_causal": False}, "not causal"),

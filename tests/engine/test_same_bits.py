@@ -11,6 +11,7 @@ from logitd.engine.request import Sampling
 from logitd.engine.scores import ScoreSpec
 from logitd.engine.startup import tuned_backend
 from tests.support.engine import Driver
+from tests.support.families import rope, tiny_family
 from tests.support.models import tiny_model
 
 V = 300
@@ -62,8 +63,8 @@ def model():
 
 
 @cache
-def solo_driver(dtype, device, quantization=None):
-    return Driver(model(), dtype=dtype, device=device, quantization=quantization, **ALONE)
+def solo_driver(dtype, device, quantization=None, served=None):
+    return Driver(served or model(), dtype=dtype, device=device, quantization=quantization, **ALONE)
 
 
 def random_requests(rng, count):
@@ -98,6 +99,26 @@ def assert_all_slots_accounted_for(driver):
 @pytest.mark.parametrize("like_a_gpu", [False, True])
 @pytest.mark.parametrize("seed", range(24))
 def test_any_mix_equals_solo(seed, like_a_gpu):
+    assert_a_mix_equals_solo(model(), seed, like_a_gpu)
+
+
+@pytest.mark.parametrize("name", ["deepseek_v3", "gemma4_text", "gpt_oss"])
+@pytest.mark.parametrize("seed", range(2))
+def test_any_mix_equals_solo_with_every_mechanism(name, seed):
+    positions = {} if name == "gemma4_text" else rope()  # No longer a context than the draft model has.
+    assert_a_mix_equals_solo(
+        tiny_family(name, vocab_size=V, max_position_embeddings=8192, **positions), seed, like_a_gpu=seed % 2
+    )
+
+
+@pytest.mark.parametrize("seed", [*range(8), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(8, 48))])
+def test_any_mix_equals_solo_with_recurrent_states(seed, monkeypatch):
+    monkeypatch.setattr("logitd.engine.startup.SPARE_STATES", 0 if seed % 3 else 50)
+    monkeypatch.setattr("logitd.engine.cache.states.INTERVAL", 24)
+    assert_a_mix_equals_solo(tiny_family("qwen3_5_text", vocab_size=V), seed, like_a_gpu=seed % 2)
+
+
+def assert_a_mix_equals_solo(served, seed, like_a_gpu):
     rng = random.Random(seed)
     settings = {
         "dtype": rng.choice(["bfloat16", "float32"]),
@@ -108,10 +129,10 @@ def test_any_mix_equals_solo(seed, like_a_gpu):
         "enable_prefix_caching": rng.random() < 0.8,
     }
     # The model is its own best draft, and one with other weights is a poor one.
-    settings["speculative_model"] = str(rng.choice(["none", "ngram", model(), tiny_model(vocab_size=V - 9, seed=1)]))
+    settings["speculative_model"] = str(rng.choice(["none", "ngram", served, tiny_model(vocab_size=V - 9, seed=1)]))
     settings["quantization"] = rng.choice([None, "int8"]) if settings["dtype"] == "bfloat16" else None
     requests = list(random_requests(rng, 40))
-    with Driver(model(), LikeAGpu if like_a_gpu else tuned_backend, **settings) as driver:
+    with Driver(served, LikeAGpu if like_a_gpu else tuned_backend, **settings) as driver:
         outcomes, aborted = [], set()
         while len(outcomes) < len(requests):
             outcomes += driver.submit(*requests[len(outcomes) :][: rng.choice([1, 3, 12])])
@@ -124,7 +145,7 @@ def test_any_mix_equals_solo(seed, like_a_gpu):
         driver.wait(outcomes)
         assert_all_slots_accounted_for(driver)
     for request, outcome in zip(requests, outcomes, strict=True):
-        solo = solo_driver(settings["dtype"], settings["device"], settings["quantization"]).run(**request)
+        solo = solo_driver(settings["dtype"], settings["device"], settings["quantization"], served).run(**request)
         if outcome.finish_reason == "abort":
             assert outcome.request in aborted
             assert solo.records.startswith(outcome.records)

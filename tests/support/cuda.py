@@ -12,7 +12,9 @@ DEVICE = "cuda" if ON_CARD else "cpu"
 # The interpreter cannot multiply bfloat16.
 DTYPES = ["float32", "float16", *(["bfloat16"] if ON_CARD else [])]
 # NumPy warns of the infinities that kernels compute in lanes whose results they then discard.
-INTERPRETER_WARNINGS = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")
+INTERPRETER_WARNINGS = pytest.mark.filterwarnings(
+    "ignore::RuntimeWarning:triton", "ignore::RuntimeWarning:tests.support.cuda"
+)
 
 
 def interpreted(backend):

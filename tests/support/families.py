@@ -26,6 +26,16 @@ GEMMA3 |= {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}
 GEMMA4 = {**MIXED, "head_dim": 16, "global_head_dim": 32, "final_logit_softcapping": 30.0}
 GEMMA4 |= {"vocab_size_per_layer_input": V}
 MINISTRAL3 = {"head_dim": 16, **yarn(1e6, 256.0, 32, mscale=1.0, mscale_all_dim=1.0, llama_4_scaling_beta=0.1)}
+DELTA = {"num_hidden_layers": 3, "layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+DELTA |= {
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 12,
+    "linear_value_head_dim": 20,
+}
+DELTA |= {"head_dim": 32, "attn_output_gate": True, **rope(theta=1e7, partial_rotary_factor=0.25)}
+QWEN35 = {**DELTA, **rope(theta=1e7, partial_rotary_factor=0.25, mrope_section=[2, 1, 1], mrope_interleaved=True)}
+SHARED_EXPERT = {**QWEN_EXPERTS, "shared_expert_intermediate_size": 40}
 
 # A name is a `model_type`, and then a dash if the family has several.
 CONFIGS = {
@@ -108,9 +118,11 @@ CONFIGS = {
     "phi-normed-tied": {"qk_layernorm": True, "tie_word_embeddings": True},
     "phi3": {**SLIDING, "partial_rotary_factor": 0.75},
     "qwen2": QWEN_WINDOW,
-    "qwen2_moe": {**QWEN_WINDOW, **QWEN_EXPERTS, "shared_expert_intermediate_size": 40},
+    "qwen2_moe": {**QWEN_WINDOW, **SHARED_EXPERT},
     "qwen3": {"head_dim": 16, **QWEN_WINDOW},
     "qwen3-yarn": {"head_dim": 32, **yarn(1e6, 4.0, 2048)},
+    "qwen3_5_text": {**QWEN35, "tie_word_embeddings": True},
+    "qwen3_next": {**DELTA, **SHARED_EXPERT},
     "qwen3_moe": {**QWEN_WINDOW, **QWEN_EXPERTS, "head_dim": 32, "norm_topk_prob": True, "mlp_only_layers": [0]},
     "smollm3": {**MIXED, "use_sliding_window": True, "no_rope_layers": [1, 0]},
     "starcoder2": SLIDING,
@@ -124,6 +136,8 @@ MULTIMODAL = {
     "gemma3": ("gemma3_text", GEMMA3, {"vision_config": _VISION}),
     "gemma4": ("gemma4_text", CONFIGS["gemma4_text"], {"vision_config": {**_VISION, "num_key_value_heads": 2}}),
     "mistral3": ("ministral3", MINISTRAL3, {"vision_config": _VISION, "image_token_index": V}),
+    "qwen3_5": ("qwen3_5_text", QWEN35, {"vision_config": _QWEN_VISION, "tie_word_embeddings": True}),
+    "qwen3_5_moe": ("qwen3_5_moe_text", {**QWEN35, **SHARED_EXPERT}, {"vision_config": _QWEN_VISION}),
     "qwen3_vl": (
         "qwen3_vl_text",
         {"head_dim": 16, **rope(theta=5e6, **_THREE_AXES)},

@@ -61,6 +61,11 @@ def _build(seed, config):
         saved = model.state_dict().keys()
         for parameter in (*model.parameters(), *(buffer for name, buffer in model.named_buffers() if name in saved)):
             parameter.add_(torch.randn_like(parameter) * 0.12)
+        for name, parameter in model.named_parameters():
+            if name.endswith(
+                "A_log"
+            ):  # As they start, delta layers forget within a token, which would hide lost states.
+                parameter.uniform_(-6, 0)
     model.save_pretrained(folder)
     if config.get_text_config().vocab_size >= TINY["vocab_size"]:  # Smaller ones take only ids, and need no network.
         for name in ("tokenizer.json", "tokenizer_config.json"):

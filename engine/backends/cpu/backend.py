@@ -14,6 +14,7 @@ from logitd.engine.backends.base import Backend, Summary
 from logitd.engine.backends.cpu import (
     activations,
     attention,
+    delta,
     dense,
     experts,
     head,
@@ -29,7 +30,7 @@ from logitd.engine.backends.cpu.lowering import HAS_FMA, LANES
 from logitd.engine.backends.cpu.operations import Operation, operation
 from logitd.engine.backends.cpu.tiles import PANEL
 from logitd.engine.backends.cpu.workers import Workers
-from logitd.engine.backends.layers import Attention, Batch, Groups, Linear, Norm, Router
+from logitd.engine.backends.layers import Attention, Batch, Delta, Groups, Linear, Norm, Router, Walk
 from logitd.engine.backends.quantization import Form, Rows, as_floats, in_form
 from logitd.engine.sizes import ceildiv, round_up
 from logitd.engine.step import Controls
@@ -286,6 +287,19 @@ class CpuBackend(Backend):
         )
         if ways > 1:
             self._issue(attention.fold_spans, rows, 0, **common)
+
+    def convolve(self, x: Tensor, weight: Tensor, tails: Tensor, walk: Walk) -> None:
+        (rows, width), each = x.shape, delta.CHANNELS_PER_TASK
+        path = {"sources": walk.sources, "targets": walk.targets, "rows": rows}
+        self._issue(
+            delta.convolve, ceildiv(width, each), 3 * each, x=x, weight=weight, tails=tails, width=width, **path
+        )
+
+    def recur(self, qkv: Tensor, gates: Tensor, layer: Delta, states: Tensor, walk: Walk, out: Tensor) -> None:
+        tensors = {"qkv": qkv, "gates": gates, "states": states, "out": out, "state_size": states.shape[2]}
+        path = {"sources": walk.sources, "targets": walk.targets, "rows": len(qkv)}
+        scratch = delta.recur_scratch(layer.key_dim, len(qkv))[-1]
+        self._issue(delta.recur, layer.heads, scratch, **tensors, **path, **vars(layer))
 
     def summarize(self, logits: Tensor, targets: Tensor, k: int, *, entropy: bool = False) -> Summary:
         rows, width = logits.shape

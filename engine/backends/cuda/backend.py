@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from logitd.engine.backends.base import Backend, Summary
-from logitd.engine.backends.cuda import attention, experts, matmul, rotary, rowwise, sampling, summary
+from logitd.engine.backends.cuda import attention, delta, experts, matmul, rotary, rowwise, sampling, summary
 from logitd.engine.backends.cuda.card import describe
 from logitd.engine.backends.cuda.check import check_kernels
-from logitd.engine.backends.layers import Attention, Batch, Groups, Linear, Norm, Router
+from logitd.engine.backends.layers import Attention, Batch, Delta, Groups, Linear, Norm, Router, Walk
 from logitd.engine.sizes import round_up
 from logitd.engine.step import Controls
 
@@ -86,13 +86,19 @@ class CudaBackend(Backend):
         queries = rotary.rotate_and_store(qkv, layer, cache, batch)
         attention.attend(queries, layer, cache, batch, out, self.card)
 
+    def convolve(self, x: Tensor, weight: Tensor, tails: Tensor, walk: Walk) -> None:
+        delta.convolve(x, weight, tails, walk)
+
+    def recur(self, qkv: Tensor, gates: Tensor, layer: Delta, states: Tensor, walk: Walk, out: Tensor) -> None:
+        delta.recur(qkv, gates, layer, states, walk, out)
+
     def summarize(self, logits: Tensor, targets: Tensor, k: int, *, entropy: bool = False) -> Summary:
         return summary.summarize(logits, targets, k)
 
     def sample(self, logits: Tensor, controls: Controls[Tensor]) -> tuple[Tensor, Tensor]:
         return sampling.sample(logits, controls)
 
-    def verify(self, layer: Attention) -> None:
+    def verify(self, layer: Attention | Delta) -> None:
         check_kernels(self, self.card, layer)
 
     def tile_rows(self, layer: Attention) -> int:

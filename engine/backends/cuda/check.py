@@ -9,7 +9,7 @@ from torch import Tensor
 from logitd.engine.backends.base import Backend
 from logitd.engine.backends.cuda import matmul
 from logitd.engine.backends.cuda.card import Card
-from logitd.engine.backends.layers import Attention, Batch, Groups, Linear, Norm, Router
+from logitd.engine.backends.layers import Attention, Batch, Delta, Groups, Linear, Norm, Router, Walk
 from logitd.engine.backends.quantization import FORMS, Form, Quantized
 from logitd.engine.backends.reference import ReferenceBackend
 from logitd.engine.step import Controls
@@ -21,7 +21,7 @@ _WIDTH = 256
 _VOCAB = 5008
 
 
-def check_kernels(backend: Backend, card: Card, layer: Attention) -> None:
+def check_kernels(backend: Backend, card: Card, layer: Attention | Delta) -> None:
     advice = "Try another Triton or torch release, or use --device cpu."
     try:
         fault = next(_faults(backend, card, layer), None)
@@ -34,7 +34,7 @@ def check_kernels(backend: Backend, card: Card, layer: Attention) -> None:
         raise StartupError(f"On this GPU, {fault}. {advice}")
 
 
-def _faults(backend: Backend, card: Card, layer: Attention) -> Iterator[str]:
+def _faults(backend: Backend, card: Card, layer: Attention | Delta) -> Iterator[str]:
     reference = ReferenceBackend(torch.device("cpu"), backend.dtype)
     reference.quantization = backend.quantization
     forms = [form for form in FORMS.values() if form in backend.forms]
@@ -44,6 +44,10 @@ def _faults(backend: Backend, card: Card, layer: Attention) -> Iterator[str]:
         if not torch.allclose(result.cpu().double(), expected[name].double(), rtol=slack, atol=slack):
             yield f"the {name} kernel differs from the reference"
 
+    if isinstance(layer, Delta):
+        if not torch.equal(*actual["delta rule"][-2:]):
+            yield "a recurrent state that was saved gives other bits"
+        return
     if not torch.equal(actual["decode attention"], actual["prefill attention"][_DECODED]):
         yield "decode and prefill attention give different bits"
     x, linear = _Probe(backend).product(gated=False)
@@ -61,7 +65,9 @@ class _Probe:
         self._backend = backend
         self._generator = torch.Generator().manual_seed(0)
 
-    def results(self, layer: Attention, forms: list[Form]) -> dict[str, Tensor]:
+    def results(self, layer: Attention | Delta, forms: list[Form]) -> dict[str, Tensor]:
+        if isinstance(layer, Delta):
+            return self._delta(layer)
         backend = self._backend
         normed, gated = (backend.empty(rows, _WIDTH, dtype=backend.activation_dtype) for rows in (3, _ROWS))
         backend.norm(self._random(3, _WIDTH), Norm(_WIDTH, 1e-6, self._random(_WIDTH)), normed)
@@ -123,6 +129,18 @@ class _Probe:
             results[name] = backend.empty(rows, layer.heads * layer.value_dim, dtype=backend.activation_dtype)
             backend.attend(qkv[part].clone(), layer, cache, batch, results[name])
         return results
+
+    def _delta(self, layer: Delta) -> dict[str, Tensor]:
+        """The last of five rows repeats the fourth, from the state that the third saved."""
+        backend, rows = self._backend, [0, 1, 2, 3, 3]
+        layer = replace(layer, rate_logs=self._random(layer.heads), rate_biases=self._random(layer.heads))
+        tails, states = backend.new_states(1, layer)
+        columns = ([0, -1, -1, -1, 1], [0, 0, 1, 0, 0], [0], [5])
+        walk = Walk(*(torch.tensor(column, dtype=torch.int32, device=backend.device) for column in columns))
+        qkv, gates = (self._random(4, width)[rows] for width in (tails.shape[2], 2 * layer.heads))
+        backend.convolve(qkv, self._random(4 * tails.shape[2]) / 8, tails, walk)
+        backend.recur(qkv, gates, layer, states, walk, out := backend.empty(5, layer.heads * layer.value_dim))
+        return {"convolution": qkv, "delta rule": out}
 
     def _head(self) -> dict[str, Tensor]:
         backend, logits = self._backend, self._random(3, _VOCAB) * 3

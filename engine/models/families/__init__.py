@@ -18,11 +18,12 @@ from logitd.engine.models.families import (
     olmo,
     phi,
     qwen,
+    qwen3_next,
     starcoder2,
 )
 from logitd.engine.models.families.base import Family
 from logitd.engine.models.settings import Settings, UnsupportedError
-from logitd.engine.models.spec import Spec
+from logitd.engine.models.spec import Heads, Spec
 from logitd.errors import StartupError
 
 # By `model_type` in config.json.
@@ -57,12 +58,22 @@ FAMILIES: dict[str, type[Family]] = {
     "qwen2": qwen.Qwen2,
     "qwen2_moe": qwen.Qwen2Moe,
     "qwen3": qwen.Qwen3,
+    "qwen3_5_moe_text": qwen3_next.Qwen35Moe,
+    "qwen3_5_text": qwen3_next.Qwen35,
     "qwen3_moe": qwen.Qwen3Moe,
+    "qwen3_next": qwen3_next.Qwen3Next,
     "qwen3_vl_text": qwen.Qwen3VlText,
     "smollm3": llama.SmolLm3,
     "starcoder2": starcoder2.Starcoder2,
 }
-MULTIMODAL = ("gemma3", "gemma4", "mistral3", "qwen3_vl")  # Each is served as its `text_config`.
+MULTIMODAL = (
+    "gemma3",
+    "gemma4",
+    "mistral3",
+    "qwen3_5",
+    "qwen3_5_moe",
+    "qwen3_vl",
+)  # Each is served as its `text_config`.
 _RECURRENT_SIGNS = ("mamba", "rwkv", "recurrent", "linear_attention", "conv", "hybrid", "lstm")
 
 
@@ -71,6 +82,8 @@ def describe(config: Any, name: str) -> Spec:
     try:
         spec = _family(config)(settings := Settings(config)).spec()
         settings.refuse_unread_keys()
+        if not spec.all(Heads):
+            raise UnsupportedError("it has no attention layer")
     except UnsupportedError as error:
         raise StartupError(f"{name} cannot be served: {error}.") from error
     return spec
@@ -87,6 +100,8 @@ def _family(config: Any) -> type[Family]:
         return FAMILIES[kind]
     layer_kinds = " ".join([kind, *(getattr(config, "layer_types", None) or ())])
     if any(sign in layer_kinds for sign in _RECURRENT_SIGNS):
-        raise UnsupportedError("it has recurrent layers whose state the cache cannot hold. Use a model with attention")
+        raise UnsupportedError(
+            "its kind of recurrent layer is not supported. Use Qwen3.5, or a model with attention alone"
+        )
     served = ", ".join(sorted([*FAMILIES, *MULTIMODAL]))
     raise UnsupportedError(f"the {kind} architecture is not supported. Use one of {served}")

@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from logitd.engine.backends.layers import Activation, Attention, Batch, Groups, Norm, Router
+from logitd.engine.backends.layers import Activation, Attention, Batch, Delta, Groups, Norm, Router, Walk
 from logitd.engine.backends.reference import ReferenceBackend
 from logitd.engine.step import Controls
 from tests.support.cuda import INTERPRETER_WARNINGS, interpreted
@@ -417,6 +417,35 @@ def test_attention_same_bits_in_a_long_sequence(backend, window):
     for position, step in enumerate(pieces[-3:]):
         step.insert(0, (1, position, position + 1))
     assert_same(torch.cat(run_attention(backend, layer, sequences, pieces, padding=1)), whole)
+
+
+# Recurrent layers
+
+
+def run_delta(backend, layer, taps, rows, passes):
+    """Each pass is (rows, sources, targets, chain sizes). Returns their results, one after the other."""
+    layer, results = moved(layer, backend), []
+    states = backend.new_states(3, layer)
+    states.tails[1:], states.matrices[1:] = nan, nan
+    for chosen, sources, targets, sizes in passes:
+        walk = Walk(*(integers(backend, column) for column in (sources, targets, np.cumsum([0, *sizes[:-1]]), sizes)))
+        qkv, gates = (part[chosen].to(backend.device) for part in rows)
+        results.append(out := poisoned(backend, len(chosen), layer.heads * layer.value_dim))
+        backend.convolve(qkv, taps.to(backend.device), states.tails, walk)
+        backend.recur(qkv, gates, layer, states.matrices, walk, out)
+    return torch.cat(results).cpu()
+
+
+def test_the_delta_rule_has_the_same_bits_from_any_saved_state(head_backend):
+    layer, taps = Delta(1, 2, 124, 20, torch.tensor([-3.0, 1.0]), torch.tensor([1.0, -7.0])), torch.randn(4 * 288) / 8
+    inputs = (layer, taps, (torch.randn(6, 288), torch.randn(6, 4) * 2))
+    at_once = [([0, 1, 2, 3, 4, 5], [0] + [-1] * 5, [0] * 6, [6])]
+    whole = run_delta(head_backend, *inputs, at_once)
+    assert_rounded(whole, run_delta(reference_for(head_backend), *inputs, at_once), slack=2e-6)
+    # A fork within a chain, and another chain; then a state that is replaced in place, beside one that is copied.
+    passes = [([0, 1, 2, 2, 3, 0], [0, -1, -1, 1, -1, 0], [0, 1, 0, 0, 2, 0], [5, 1, 0])]
+    passes += [([4, 2], [2, 1], [2, 3], [1, 1]), ([5, 3], [2, 3], [0, 0], [1, 1])]
+    assert_same(run_delta(head_backend, *inputs, passes), whole[[row for rows, *_ in passes for row in rows]])
 
 
 # The head

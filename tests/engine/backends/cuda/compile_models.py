@@ -39,7 +39,7 @@ FAMILIES = [
         "gpt_neox": {},
         "gpt_oss": {},
         "ministral3": {},
-        "qwen2_moe": {},
+        "qwen3_next": {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]},
     }.items()
 ] + [({**QWEN_06B, "num_hidden_layers": 1}, form) for form in (FLOAT8, INT4, FLOAT4)]
 

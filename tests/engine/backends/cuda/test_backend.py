@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from logitd.engine.backends.cuda.card import Card
-from logitd.engine.backends.layers import Attention, Batch
+from logitd.engine.backends.layers import Attention, Batch, Delta
 from logitd.engine.request import Sampling
 from logitd.engine.scores import ScoreSpec
 from logitd.errors import StartupError
@@ -110,6 +110,15 @@ def test_start_up_says_why_a_kernel_cannot_run(model, monkeypatch):
     monkeypatch.setattr(backend, "norm", without_compiler)
     with pytest.raises(StartupError, match=r"cannot run \(RuntimeError: Failed to find C compiler\. Please"):
         Driver(model, lambda *_: backend, device=DEVICE)
+
+
+def test_start_up_checks_the_recurrent_kernels(monkeypatch):
+    backend, layer = cuda_backend(torch.device(DEVICE), torch.float32), Delta(1, 2, 16, 16, None, None)
+    backend.verify(layer)
+    convolve = backend.convolve
+    monkeypatch.setattr(backend, "convolve", lambda x, weight, *rest: convolve(x, weight * 1.01, *rest))
+    with pytest.raises(StartupError, match="the convolution kernel differs"):
+        backend.verify(layer)
 
 
 def test_the_start_up_check_ignores_the_default_dtype():

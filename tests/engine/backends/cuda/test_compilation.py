@@ -48,7 +48,14 @@ def test_every_kernel_compiles_within_shared_memory(kernels, architecture):
 @pytest.mark.slow
 def test_the_other_families_kernels_compile_at_their_real_shapes():
     kernels = [json.loads(line) for line in compile_with([], "families").splitlines()]
-    assert {kernel["name"] for kernel in kernels} == NAMES | {"_multiply", "_route", "_group", "_mix"}
+    assert {kernel["name"] for kernel in kernels} == NAMES | {
+        "_multiply",
+        "_route",
+        "_group",
+        "_mix",
+        "_convolve",
+        "_recur",
+    }
     assert [kernel for kernel in kernels if kernel["spare_shared_bytes"] < 0 or kernel["late"]] == []
 
 
