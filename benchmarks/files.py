@@ -24,7 +24,7 @@ PROSE = " ".join(" ".join(topics[name] for name in sorted(topics)).split()).spli
 
 def commands(model):
     return {
-        "classify": ["classify", "--model", model, "--template", "Review: {text} Mood:", "--labels", " good", " bad"],
+        "classify": ["classify", "--labels", " good", " bad", "--template", "Review: {text} Mood:", "--model", model],
         "perplexity": ["perplexity", "--model", model],
         "score": ["score", "--model", model, "--top-logprobs", "20"],
         "compare": ["compare", model, model, "--b-quantization", "int8"],
@@ -59,7 +59,7 @@ def watch_logitd(*words):
 
     def timed_load(*arguments, **options):
         load(*arguments, **options)
-        loaded[:] = time.perf_counter(), time.thread_time()
+        loaded[:] = time.perf_counter(), time.thread_time(), time.process_time()
 
     def timed_step(engine):
         began, stepped = time.perf_counter(), step(engine)
@@ -73,7 +73,13 @@ def watch_logitd(*words):
     for began, ended in sorted(steps):  # Two engines' steps overlap.
         busy, until = busy + max(0, ended - max(began, until)), max(until, ended)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-    return {"seconds": seconds, "engine": busy / seconds, "own": own / seconds, "mib": peak}
+    return {
+        "seconds": seconds,
+        "engine": busy / seconds,
+        "own": own / seconds,
+        "mib": peak,
+        "cpu": time.process_time() - loaded[2],
+    }
 
 
 def watch_transformers(file, dtype):
@@ -111,7 +117,7 @@ def describe(run):
 def share(folder, options):
     for name, words in commands(MODEL).items():
         if name in options.only:
-            file = write_texts(folder / f"{name}.jsonl", 150 if name == "compare" else 300, 30)
+            file = write_texts(folder / f"{name}.jsonl", 100 if name == "compare" else 200, 30)
             print(f"{name}: {describe(measure('watch_logitd', *words, file))}", flush=True)
 
 
@@ -122,9 +128,8 @@ def scale(folder, options):
         for rows in (20_000, 200_000) if name in options.only else ():
             file, output = write_texts(folder / "rows.jsonl", rows, 1), folder / f"{name}{rows}.{options.form}"
             run = measure("watch_logitd", *words, file, "--output", output)
-            print(
-                f"{name}, {rows:,} rows: {run['seconds'] / rows * 1e6:.0f} µs a row, {run['mib']:.0f} MiB", flush=True
-            )
+            wall, cpu = (run[clock] / rows * 1e6 for clock in ("seconds", "cpu"))
+            print(f"{name}, {rows:,} rows: {wall:.0f} µs a row, {cpu:.0f} of CPU; {run['mib']:.0f} MiB", flush=True)
 
 
 def perplexity(folder, options):

@@ -32,9 +32,13 @@ class Record(NamedTuple):
 
     number: int
     fingerprint: str
-    failed: bool
+    error: str | None
     summed: Values  # Those that the command's totals need.
     encoded: Any  # As the output form's `encode` made it.
+
+    @property
+    def failed(self) -> bool:
+        return self.error is not None
 
 
 class Mark(NamedTuple):

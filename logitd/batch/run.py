@@ -138,4 +138,6 @@ def _write(records: Iterator[Record], writer: Writer, tally: Tally, total: int |
         for record in records:
             tally.add(record)  # First, since Ray's workers may differ.
             writer.write(record.encoded)
+            if record.failed and tally.failed == 1:
+                bar.write(f"The first to fail is {tally.unit} {record.number}: {record.error!s:.300}", sys.stderr)
             show()

@@ -33,7 +33,7 @@ class Scorer:
             failed = isinstance(outcome, LogitdError)
             summed = {} if failed else {column: outcome.get(column) for column in layout.summed}
             encoded = self.form.encode(layout, command.output(row, fingerprint, outcome, layout))
-            yield Record(row.number, fingerprint, failed, summed, encoded)
+            yield Record(row.number, fingerprint, str(outcome) if failed else None, summed, encoded)
 
     def _outcomes(self, rows: Iterable[Row], models: Sequence[Model]) -> Iterator[tuple[Row, Any]]:
         def begin(row: Row) -> Work:

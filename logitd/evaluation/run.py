@@ -2,13 +2,18 @@
 
 import json
 import sys
+from functools import lru_cache
 
+from lm_eval import utils
 from lm_eval.__main__ import cli_evaluate
 
 from logitd.engine.config import EngineConfig
 from logitd.errors import LogitdError, StartupError
 from logitd.evaluation.harness import NAME
 from logitd.frontend.limits import Limits
+
+# lm-eval compiles a task's templates again for every example of every question, which can take as long as the scoring.
+utils.env.from_string = lru_cache(256)(utils.env.from_string)
 
 
 def evaluate(config: EngineConfig, limits: Limits, flags: list[str]) -> int:

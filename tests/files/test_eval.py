@@ -11,7 +11,7 @@ from lm_eval.tasks import TaskManager
 from transformers import PreTrainedTokenizerFast
 
 from tests.support.files import LONG, model_with_bos, model_without_bos, read_rows, write_rows
-from tests.support.models import edited_model, locate_smol
+from tests.support.models import edited_model, tiny_model
 from tests.support.pages import arguments
 
 TEXTS = ["a cat and a dog sat on the", "café 東京 ", "Steps:\n\n1. Boil water.", LONG]
@@ -104,9 +104,10 @@ def test_the_guide(logitd, tasks, tmp_path):
     task["dataset_kwargs"]["data_files"]["test"] = str(questions)
     task |= {"num_fewshot": 5, "fewshot_split": "test", "fewshot_config": {"sampler": "first_n"}}
     (tmp_path / "arc_easy.yaml").write_text(json.dumps(task))
-    flags = ["--include_path", tmp_path, "--output_path", "results", "--log_samples", "--dtype", "float32"]
-    assert logitd("eval", *arguments("guides/lm-eval.md", "logitd eval"), *flags) == 0
-    assert_same_as_hf(tmp_path / "results", hf_answers(locate_smol(), tmp_path, ["arc_easy"]))
+    flags = ["--include_path", tmp_path, "--output_path", "results", "--log_samples"]
+    _, *words = arguments("guides/lm-eval.md", "logitd eval")
+    assert logitd("eval", tiny_model(), *words, *flags) == 0
+    assert_same_as_hf(tmp_path / "results", hf_answers(tiny_model(), tmp_path, ["arc_easy"]))
 
 
 def test_mistakes_get_one_line(evaluate, capsys):

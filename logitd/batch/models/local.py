@@ -1,5 +1,6 @@
 """A model in this process."""
 
+import gc
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import cached_property
@@ -38,6 +39,7 @@ class LocalModel(Model):
         self.name, self.fingerprint = config.model, self.frontend.fingerprint()
         self.max_model_len = self._engine.max_model_len
         self.bos_token, self.eos_token = tokenizer.bos_token, tokenizer.eos_token
+        gc.freeze()  # A full collection would otherwise walk every object of torch, with the engine stopped.
         self._forgets = forgets
         self._started_tokens = self._longest = 0
 
