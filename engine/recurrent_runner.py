@@ -1,20 +1,16 @@
 """Runs the steps of a model that has recurrent layers."""
 
-import numpy as np
 import torch
-from torch import Tensor
 
 from logitd.engine.backends.base import Backend
 from logitd.engine.backends.layers import Walk
 from logitd.engine.cache.states import StateCache
 from logitd.engine.models.decoder import Decoder, Memory
-from logitd.engine.runner import SLOT, TOKEN, Runner
-from logitd.engine.step import NO_PLACES, Step
+from logitd.engine.runner import RepeatingRunner, Room
+from logitd.engine.step import Step
 
 
-class RecurrentRunner(Runner):
-    """Rows may run again, so it keeps each slot's token. Only the device knows those that were drawn last."""
-
+class RecurrentRunner(RepeatingRunner):
     def __init__(self, backend: Backend, model: Decoder, *, seats: int, max_rows: int) -> None:
         super().__init__(backend, model, seats=seats, max_rows=max_rows)
         self._walk = backend.empty(4, max_rows, dtype=torch.int32)
@@ -24,11 +20,10 @@ class RecurrentRunner(Runner):
     def repeated_rows(self) -> int:
         return self._cache.repeated_rows
 
-    def allocate(self, slots: int, states: int = 1) -> None:
-        super().allocate(slots)
-        self._states = self.model.new_states(states)
-        self._tokens = self.backend.empty(slots + 1, dtype=torch.int32).zero_()
-        self._cache = StateCache(states, slots, *self._slot_table.shape)
+    def allocate(self, room: Room) -> None:
+        super().allocate(room)
+        self._states = self.model.new_states(room.states)
+        self._cache = StateCache(room.states, room.slots, *self._slot_table.shape)
 
     def _enter_slots(self, step: Step) -> None:
         super()._enter_slots(step)
@@ -36,16 +31,10 @@ class RecurrentRunner(Runner):
         self._cache.enter(step.rows)
 
     def _forward(self, step: Step) -> None:
-        upload, decoding = self.backend.upload, step.decode_rows
-        drawn = self.head.last_draws[upload(step.rows.seats[:decoding])]
-        self._tokens[upload(step.rows.slots)] = torch.cat([drawn, upload(step.chunk_tokens)])
+        self._keep_tokens(step)
         for rows, chunk_sizes, walk in self._cache.plan(step, self._max_rows):
-            count = len(rows.slots)
-            self._walk.zero_()[:, :count] = upload(walk)
-            super()._forward(Step(NO_PLACES, rows, 0, chunk_sizes, np.zeros(count, np.int32), []))
-
-    def _fill_in_tokens(self, step: Step, inputs: Tensor) -> None:
-        torch.index_select(self._tokens, 0, inputs[SLOT], out=inputs[TOKEN])
+            self._walk.zero_()[:, : len(rows.slots)] = self.backend.upload(walk)
+            self._run_pass(rows, chunk_sizes)
 
     def _memory(self, rows: int, tiles: int) -> Memory:
         sources, targets, starts, sizes = self._walk

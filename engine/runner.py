@@ -2,20 +2,29 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from logitd.engine.backends.base import Backend
-from logitd.engine.backends.layers import Batch
+from logitd.engine.backends.layers import Attention, Batch
 from logitd.engine.head import Head
 from logitd.engine.key_offsets import with_key_offsets
 from logitd.engine.models.decoder import Decoder, Memory
-from logitd.engine.step import Ints, Step, StepResult
+from logitd.engine.step import NO_PLACES, Ints, Places, Step, StepResult
 
 # The rows of the input buffer, in the order of `Batch`'s fields.
 TOKEN, POSITION, SLOT, SEAT, TILE_START, TILE_SIZE = range(6)
+
+
+class Room(NamedTuple):
+    """The sizes of the caches."""
+
+    slots: int
+    states: int = 1  # Of recurrent layers.
+    berths: int = 0  # Of windowed layers, if they have a cache of their own.
 
 
 class Runner:
@@ -29,13 +38,13 @@ class Runner:
         self._tile_rows = min(map(backend.tile_rows, model.attention))
         self._inputs = backend.empty(6 * max_rows, dtype=torch.int32)
         self._seats, self._max_rows = seats, max_rows
-        self.allocate(0)
+        self.allocate(Room(0))
         # The back end chooses the caches' form, so it is read from the padding slot.
         self.slot_bytes = sum(cache.nbytes for cache in (*set(self._caches), self._hidden_cache))
 
     @property
     def repeated_rows(self) -> int:
-        """Those that have run again, only for their recurrent states."""
+        """Those that have run again, only for the recurrent states or the window that they leave."""
         return 0
 
     def slots_in(self, memory: int, draft: "Runner | None") -> int:
@@ -43,11 +52,11 @@ class Runner:
         slot, column = self.slot_bytes + (draft.slot_bytes if draft else 0), (8 if draft else 4) * self._seats
         return max(memory // (slot + column), (memory - column * self.model.max_model_len) // slot)
 
-    def allocate(self, slots: int, states: int = 0) -> None:
+    def allocate(self, room: Room) -> None:
         """Make the caches, with the padding slot besides. Final hidden states are kept too: they answer any later k."""
-        backend, model = self.backend, self.model
+        backend, model, slots = self.backend, self.model, room.slots
         self._replays: dict[int, Callable[[], object]] = {}
-        self._caches = backend.new_caches(slots + 1, model.attention)
+        self._caches = backend.new_caches(slots + 1, model.attention, windowed=room.berths and room.berths + 1)
         self._hidden_cache = backend.empty(slots + 1, model.hidden_size, dtype=backend.activation_dtype)
         longest = min(model.max_model_len, max(slots, self._max_rows))  # No sequence outgrows the cache.
         self._slot_table = backend.empty(self._seats, longest, dtype=torch.int32)
@@ -73,9 +82,11 @@ class Runner:
         return collect
 
     def _enter_slots(self, step: Step) -> None:
-        seats, positions, slots = map(np.concatenate, zip(step.reused, step.rows, strict=True))
-        places = seats.astype(np.int64) * self._slot_table.shape[1] + positions
-        self._slot_table.view(-1)[self.backend.upload(places)] = self.backend.upload(slots)
+        self._enter(self._slot_table, Places(*map(np.concatenate, zip(step.reused, step.rows, strict=True))))
+
+    def _enter(self, table: Tensor, entries: Places) -> None:
+        places = entries.seats.astype(np.int64) * table.shape[1] + entries.positions
+        table.view(-1)[self.backend.upload(places)] = self.backend.upload(entries.slots)
 
     def _forward(self, step: Step) -> None:
         rows = len(step.rows.slots)
@@ -99,12 +110,16 @@ class Runner:
     def _memory(self, rows: int, tiles: int) -> Memory | None:
         return None
 
+    def _batch_of(self, layer: Attention, batch: Batch) -> Batch:
+        return batch
+
     def _run_model(self, inputs: Tensor, tiles: int) -> None:
         token_ids, positions, slots, seats, starts, sizes = inputs
         batch = Batch(token_ids, positions, slots, seats, starts[:tiles], sizes[:tiles], self._slot_table)
 
         def attend(index: int, qkv: Tensor, out: Tensor) -> None:
-            self.backend.attend(qkv, self.layers[index], self._caches[index], batch, out)
+            layer = self.layers[index]
+            self.backend.attend(qkv, layer, self._caches[index], self._batch_of(layer, batch), out)
 
         self.model.forward(token_ids, positions, attend, self._memory(len(token_ids), tiles))
 
@@ -121,3 +136,22 @@ class Runner:
                 tile += 1
             row += size
         return packed, tile
+
+
+class RepeatingRunner(Runner):
+    """Rows may run again, so it keeps each slot's token. Only the device knows those that were drawn last."""
+
+    def allocate(self, room: Room) -> None:
+        super().allocate(room)
+        self._tokens = self.backend.empty(room.slots + 1, dtype=torch.int32).zero_()
+
+    def _keep_tokens(self, step: Step) -> None:
+        upload = self.backend.upload
+        drawn = self.head.last_draws[upload(step.rows.seats[: step.decode_rows])]
+        self._tokens[upload(step.rows.slots)] = torch.cat([drawn, upload(step.chunk_tokens)])
+
+    def _run_pass(self, rows: Places, chunk_sizes: list[int]) -> None:
+        super()._forward(Step(NO_PLACES, rows, 0, chunk_sizes, np.zeros(len(rows.slots), np.int32), []))
+
+    def _fill_in_tokens(self, step: Step, inputs: Tensor) -> None:
+        torch.index_select(self._tokens, 0, inputs[SLOT], out=inputs[TOKEN])

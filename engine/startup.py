@@ -11,6 +11,7 @@ import torch
 from logitd.engine.backends.base import Backend
 from logitd.engine.backends.layers import Attention, Delta
 from logitd.engine.backends.quantization import INT8
+from logitd.engine.cache.windows import pinned_positions
 from logitd.engine.config import EngineConfig
 from logitd.engine.drafting import Drafter
 from logitd.engine.key_offsets import measure_key_offsets
@@ -21,13 +22,14 @@ from logitd.engine.models.loading import load_model, read_config, weight_dtype
 from logitd.engine.models.spec import Experts, Spec
 from logitd.engine.progress import Progress
 from logitd.engine.recurrent_runner import RecurrentRunner
-from logitd.engine.runner import Runner
+from logitd.engine.runner import Room, Runner
 from logitd.engine.scheduling.capacity import Capacity
 from logitd.engine.scheduling.speculation import DraftModel, Speculation
 from logitd.engine.scores import ScoreSpec
 from logitd.engine.sizes import ceildiv
 from logitd.engine.step import NO_PLACES, Controls, Draws, Edit, HeadRows, Places, RowEdits, Step
 from logitd.engine.weights import ServedWeights
+from logitd.engine.windowed_runner import WindowedRunner
 from logitd.errors import EngineError, StartupError
 
 BackendFactory = Callable[[torch.device, torch.dtype], Backend]
@@ -78,11 +80,16 @@ def start(settings: EngineConfig, folder: Path, backend_factory: BackendFactory)
         if state_bytes := sum(one.state_bytes for one in runners):
             seats, states = _seats_and_states(settings, seats, int(budget * backend.default_cache_share) // state_bytes)
         slots = _cache_slots(settings, runner, draft, budget - states * state_bytes)
+        berths = pinned = 0
+        if isinstance(runner, WindowedRunner):
+            limits = {"fewest_slots": settings.max_model_len or 0, "most_slots": MOST_DEFAULT_SLOTS}
+            slots, berths = runner.divide(slots, draft_slot_bytes=draft.slot_bytes if draft else 0, **limits)
+            pinned = berths and pinned_positions(runner.window)
         max_model_len = settings.max_model_len or min(model.max_model_len, slots)
         if max_model_len > slots:
             raise StartupError(f"The cache holds {slots} tokens. Lower --max-model-len to that, or give it more room.")
         for one in runners:
-            one.allocate(slots, states)
+            one.allocate(Room(slots, states, berths if one is runner else 0))
             _warm_up(one, rows)
     except (MemoryError, torch.OutOfMemoryError) as error:
         raise StartupError(
@@ -90,7 +97,17 @@ def start(settings: EngineConfig, folder: Path, backend_factory: BackendFactory)
             "--max-num-seqs or --kv-cache-tokens, or choose a smaller model."
         ) from error
     entries = backend.head_chunk_bytes // 16
-    capacity = Capacity(model.vocab_size, max_model_len, seats, slots, rows, entries, _long_context(model))
+    capacity = Capacity(
+        model.vocab_size,
+        max_model_len,
+        seats,
+        slots,
+        rows,
+        entries,
+        _long_context(model),
+        pinned,
+        max(0, berths - rows),
+    )
     drafter = Drafter(draft, runner) if draft else None
     draft_model = None
     if drafter:
@@ -131,7 +148,9 @@ def _verify_kernels(runners: list[Runner]) -> None:
 
 
 def _runner(model: Decoder, seats: int, rows: int) -> Runner:
-    return (RecurrentRunner if model.deltas else Runner)(model.backend, model, seats=seats, max_rows=rows)
+    windowed = any(layer.window for layer in model.attention)
+    kind = RecurrentRunner if model.deltas else WindowedRunner if windowed else Runner
+    return kind(model.backend, model, seats=seats, max_rows=rows)
 
 
 def _draft_runner(settings: EngineConfig, served: Runner, seats: int, rows: int) -> Runner | None:

@@ -128,11 +128,12 @@ class Backend(ABC):
         """One layer's keys and values, in a layout that only this back end reads. It starts uninitialised."""
         return self.empty(layer.kv_heads, slots, 1 if layer.latent else 2, layer.head_dim, dtype=self.cache_dtype)
 
-    def new_caches(self, slots: int, layers: list[Attention]) -> list[Tensor]:
-        """One for each layer. A layer that reads another's keys gets that one's."""
+    def new_caches(self, slots: int, layers: list[Attention], *, windowed: int = 0) -> list[Tensor]:
+        """One for each layer. A layer that reads another's keys gets that one's. Windowed ones may differ in size."""
         caches: list[Tensor] = []
         for layer in layers:
-            caches.append(self.new_cache(slots, layer) if layer.keys_from is None else caches[layer.keys_from])
+            size = (windowed or slots) if layer.window else slots
+            caches.append(self.new_cache(size, layer) if layer.keys_from is None else caches[layer.keys_from])
         return caches
 
     def new_states(self, count: int, layer: Delta) -> States:

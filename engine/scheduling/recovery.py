@@ -1,7 +1,5 @@
 """Finds the request that makes steps fail, so that only that one fails."""
 
-from collections.abc import Iterable
-
 from logitd.engine.scheduling.sequences import ActiveRequest, Sequence, Status
 
 _TOKENS_TO_CLEAR = 2  # One after its tokens are computed again, and one from a decode row.
@@ -21,9 +19,10 @@ class Recovery:
         """The only request that may run now, if there is one."""
         return next(iter(self._suspects), None)
 
-    def blame(self, involved: Iterable[Sequence]) -> ActiveRequest | None:
+    def blame(self, involved: list[Sequence]) -> ActiveRequest | None:
         """Take note of a failed step, and return the culprit if that is now known."""
-        if culprit := self.on_trial:
+        # A step of the last suspect can still be in flight when its caller leaves and the next trial begins.
+        if (culprit := self.on_trial) and all(sequence.owner is culprit for sequence in involved):
             self._suspects.clear()
             return culprit
         for sequence in involved:

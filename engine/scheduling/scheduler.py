@@ -49,7 +49,7 @@ class Scheduler:
         self._scores = ScoreCache(capacity.cache_slots, capacity.vocab_size)
         self._tables = SlotTables(capacity.seats, capacity.max_model_len, self._tree, self._scores)
         self._policy = Policy(capacity.step_rows)
-        self._seating = Seating(self._tree, self._tables, self._policy, self._totals)
+        self._seating = Seating(capacity, self._tree, self._tables, self._policy, self._totals)
         self._recovery = Recovery()
         self._guesser = speculation and Guesser(speculation, self._tree, self._tables)
         self._private_roots = None if prefix_caching else count()
@@ -147,7 +147,7 @@ class Scheduler:
 
     def recover(self, failed: list[Ledger], error: Exception) -> None:
         """Go on after these steps, which are all that were uncommitted, have failed."""
-        culprit = self._recovery.blame(sequence for ledger in failed for sequence in ledger.sequences)
+        culprit = self._recovery.blame([sequence for ledger in failed for sequence in ledger.sequences])
         self._restart()
         if culprit:
             self._fail(culprit, error)

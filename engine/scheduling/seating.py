@@ -7,24 +7,28 @@ import numpy as np
 
 from logitd.engine.cache.prefix_tree import Bookmark, PrefixTree, Slots
 from logitd.engine.cache.slot_tables import Seat, SlotTables
+from logitd.engine.scheduling.capacity import Capacity
 from logitd.engine.scheduling.policy import Policy
 from logitd.engine.scheduling.sequences import ActiveRequest, Sequence, Status
 from logitd.engine.scheduling.step_builder import SeatControls
 
 
 class Seating:
-    def __init__(self, tree: PrefixTree, tables: SlotTables, policy: Policy, totals: Counter[str]) -> None:
+    def __init__(
+        self, capacity: Capacity, tree: PrefixTree, tables: SlotTables, policy: Policy, totals: Counter[str]
+    ) -> None:
         self.running: dict[Sequence, Seat] = {}  # Oldest first.
         self.prefilling: dict[Sequence, None] = {}
         self.requests: dict[ActiveRequest, None] = {}  # Those that have a seat.
         self.controls = SeatControls(len(tables.free_seats))
         self._tree, self._tables, self._policy, self._totals = tree, tables, policy, totals
+        self._capacity = capacity
+        self._pinned = 0  # The most that the running sequences can pin of the windowed layers' cache.
 
     @property
     def spare_slots(self) -> int:
         """Those that no admitted prompt is still owed."""
-        owed = sum(sequence.known - self.running[sequence].length for sequence in self.prefilling)
-        return self._tree.available - owed
+        return self._spare_slots(self._pinned)
 
     def match(self, sequence: Sequence) -> Slots:
         """The slots, cached or in flight, that hold the sequence's next tokens."""
@@ -52,7 +56,9 @@ class Seating:
         if sequence.unread or not (self._tables.free_seats or self._make_way(owner, step)):
             return None
         # Leave a slot for each running sequence, or the newcomer would be preempted at once.
-        while self._needs(sequence, matched := self.match(sequence)) + len(self.running) > self.spare_slots:
+        while self._needs(sequence, matched := self.match(sequence)) + len(self.running) > self._spare_slots(
+            self._pinned + self._pins(sequence)
+        ):
             if not (self._policy.is_brief(owner) and self._make_way(owner, step)):
                 return None
         if sequence.scheduled_at is None:
@@ -64,6 +70,7 @@ class Seating:
         sequence.status, sequence.rest_mark = Status.PREFILLING, None
         owner.seated[sequence] = owner.prefilling[sequence] = self.prefilling[sequence] = self.requests[owner] = None
         self.controls.set(seat, sequence)
+        self._pinned += self._pins(sequence)
         return matched
 
     def end_prefill(self, sequence: Sequence) -> None:
@@ -75,6 +82,7 @@ class Seating:
         self._tables.leave(seat, sequence.tokens(seat.linked, seat.length))
         self.end_prefill(sequence)
         sequence.seat = None
+        self._pinned -= self._pins(sequence)
         del owner.seated[sequence]
         if not owner.seated:
             del self.requests[owner]
@@ -95,6 +103,15 @@ class Seating:
                 return False  # Its slots are about to come back.
             self._make_way(None, step)
         return True
+
+    def _spare_slots(self, pinned: int) -> int:
+        """If the sequences' windows might not fit, they hold no more slots than would fit even if all were pinned."""
+        owed = sum(sequence.known - self.running[sequence].length for sequence in self.prefilling)
+        room = self._capacity.pinned_total if pinned > self._capacity.pinned_total else self._tree.capacity
+        return room - self._tree.held - owed
+
+    def _pins(self, sequence: Sequence) -> int:
+        return min(self._capacity.pinned_each, len(sequence.input.prompt) + sequence.input.max_tokens)
 
     def _needs(self, sequence: Sequence, matched: Slots) -> int:
         return sequence.known - len(matched) + self._tree.unheld(matched)

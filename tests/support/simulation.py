@@ -5,6 +5,7 @@ from collections import deque
 
 import numpy as np
 
+from logitd.engine.cache.windows import WindowCache, pinned_positions
 from logitd.engine.scheduling.capacity import Capacity
 from logitd.engine.scheduling.scheduler import Scheduler
 from logitd.engine.step import Draws, HeadResult
@@ -35,15 +36,18 @@ def states_of(ids, version):
 
 
 class FakeRunner:
-    def __init__(self, capacity):
+    def __init__(self, capacity, window):
         self.version = 0
         self._capacity = capacity
         self._table = np.zeros((capacity.seats, capacity.max_model_len), np.int32)
         self._states = np.full(capacity.cache_slots + 1, -1)
         self._last_draws = np.zeros(capacity.seats, np.int32)
+        berths, self._window = capacity.pinned_total + capacity.step_rows, window
+        self.windows = window and WindowCache(berths, window, capacity.cache_slots, *self._table.shape)
+        self._berth_table, self._berths = np.zeros_like(self._table), np.full(berths + 1, -1)
 
     def spoil(self):
-        self._states[:] = -1
+        self._states[:] = self._berths[:] = -1
 
     def run(self, step):
         step = pickle.loads(pickle.dumps(step))
@@ -56,7 +60,21 @@ class FakeRunner:
         ):
             before = int(self._states[self._table[seat, position - 1]]) if position else self.version
             self._states[slot] = state_after(before, token)
+        if self.windows:
+            self._check_windows(step)
         return [self._head(part) for part in step.head]
+
+    def _check_windows(self, step):
+        """Each row must find, in the berths of its whole window, what the slots there hold."""
+        self.windows.enter(step)
+        for rows, _, berths, entries in (
+            self.windows.plan(step, self._capacity.step_rows) if len(step.rows.slots) else ()
+        ):
+            self._berth_table[entries.seats, entries.positions] = entries.slots
+            self._berths[berths] = self._states[rows.slots]
+            for seat, position in zip(rows.seats, rows.positions, strict=True):
+                seen = slice(max(0, position + 1 - self._window), position + 1)
+                assert (self._berths[self._berth_table[seat, seen]] == self._states[self._table[seat, seen]]).all()
 
     def _head(self, part):
         states = self._states[part.slots].tolist()
@@ -85,10 +103,15 @@ class Simulation:
         caching=True,
         speculation=None,
         checked=False,
+        window=0,
+        windows=1,
     ):
-        capacity = Capacity(V, min(slots, 20_000), seats, slots, rows, entries, long_context=4 * rows)
+        pinned = window and pinned_positions(window)
+        capacity = Capacity(
+            V, min(slots, 20_000), seats, slots, rows, entries, 4 * rows, pinned, min(slots, windows * pinned)
+        )
         self.scheduler = Scheduler(capacity, WeightsId(0, ""), prefix_caching=caching, speculation=speculation)
-        self.runner = FakeRunner(capacity)
+        self.runner = FakeRunner(capacity, window)
         self.steps = 0
         self.fails = lambda ledger: False
         self.outcomes = {}

@@ -255,7 +255,8 @@ def _attend_block(
     products, notes, units = scores + at.products, scores + at.notes, scores + at.units
     keys, queries = as_operand(scores + at.keys, cache), as_operand(scores + at.queries, cache)
     offsets, spare_values = retype(scores + at.offsets, np.int64), retype(scores + at.values, cache)
-    values = gather(cache, slot_size, depth, slots, left, width, keys, offsets, spare_values, units, upcoming)
+    unseen = position - reach + 1
+    values = gather(cache, slot_size, depth, slots, unseen, left, width, keys, offsets, spare_values, units, upcoming)
     for first in range(max(0, -position) * group, count, TILE_ROWS):
         rows, state = min(TILE_ROWS, count - first), states + first * size
         multiply(rows, queries + first * width, width, keys, depth, scores)

@@ -102,6 +102,7 @@ def gather(
     slot_size: int,
     depth: int,
     slots: Pointer,
+    unseen: int,
     left: int,
     width: int,
     keys: Pointer,
@@ -110,7 +111,7 @@ def gather(
     units: Pointer,
     upcoming: Upcoming,
 ) -> Pointer:
-    """Prepare the next block of the `left` positions.
+    """Prepare the next block of the `left` positions. The first `unseen` are behind the window, and may be gone.
 
     `keys` becomes [depth, BLOCK]. Row i of the values starts at `offsets[i]` from the returned pointer; floats
     stay in the cache, and words go to `values` [BLOCK / 2, width]. `units` becomes [2, BLOCK].
@@ -118,7 +119,7 @@ def gather(
     first_value = cache + (slot_size - depth - (2 if holds_integers(cache) else 0))
     for first in range(0, BLOCK, LANES):
         for key in range(first, first + LANES):
-            offset = offsets[key] = slots[min(key, left - 1)] * slot_size
+            offset = offsets[key] = slots[min(max(key, unseen), left - 1)] * slot_size
             # Prefetches are spread thin, over both loops where there are two: a burst would stall the core.
             if not (holds_integers(cache) and key % 2):
                 _prefetch_slot(upcoming, key // 2 if holds_integers(cache) else key, slot_size)

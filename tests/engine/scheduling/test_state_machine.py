@@ -75,7 +75,7 @@ def assert_right(outcome):
         assert outcome.prompt_rows["logprob"][start - given.score_from :].tolist() == expected
 
 
-@pytest.mark.parametrize("seed", range(150))
+@pytest.mark.parametrize("seed", [*range(150), 491, 956])
 def test_any_history_keeps_the_books_and_gives_the_right_results(seed):
     rng = random.Random(seed)
     simulation = Simulation(
@@ -87,6 +87,8 @@ def test_any_history_keeps_the_books_and_gives_the_right_results(seed):
         caching=rng.random() < 0.8,
         speculation=rng.choice([None, Speculation(8), Speculation(64), Speculation(64, DraftModel(blind_guess, 0.01))]),
         checked=True,
+        window=rng.choice([0, 1, 3, 10]),
+        windows=rng.choice([1, 2, 5]),
     )
     stems = [[rng.randrange(V) for _ in range(rng.choice([1, 6, 40]))] for _ in range(3)]
     aborted, cursed, glitch = set(), set(), []
@@ -165,3 +167,28 @@ def test_a_request_that_fails_beside_its_guesses_leaves_nothing_uncomputed_in_th
     later = simulation.submit([1, 2, *outcome.tokens, 3], prompt_scores=ScoreSpec())
     simulation.run_until_ended()
     assert_right(*simulation.outcomes[later])
+
+
+def test_a_fork_runs_rows_again_only_where_its_window_is_gone():
+    simulation = Simulation(slots=2000, rows=20, window=30, windows=5, checked=True)
+    stem, windows = [place * place % V for place in range(500)], simulation.runner.windows
+
+    def repeated_rows(prompt):
+        before, request = windows.repeated_rows, simulation.submit(prompt, max_tokens=3)
+        simulation.run_until_ended()
+        assert_right(*simulation.outcomes[request])
+        return windows.repeated_rows - before
+
+    assert repeated_rows(stem) == 0
+    assert repeated_rows([*stem[:490], 5, 5]) == 0
+    assert repeated_rows([*stem[:100], 5, 5]) == 100
+    # What lies behind every window goes first, so both the first request's end and that fork are still there.
+    assert repeated_rows([7] * 600) == 0
+    assert repeated_rows([*stem[:100], 7, 7]) == repeated_rows([*stem, 7, 7]) == 0
+
+
+def test_samples_of_one_prompt_share_its_window():
+    simulation = Simulation(slots=2000, rows=200, window=100, windows=4, checked=True)
+    simulation.submit([1] * 90, samples=50, max_tokens=4, temperature=1)
+    simulation.step()
+    assert simulation.scheduler.stats().running == 50
