@@ -21,6 +21,7 @@ _FIXED = {
     "moe_layer_freq": 1,
     "moe_gate_act": "softmax",
     "attn_output_gate": True,
+    "output_gate_type": "swish",
     "alibi": False,
 }
 

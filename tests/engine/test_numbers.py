@@ -14,15 +14,25 @@ from safetensors.torch import load_file
 
 from logitd import LLM, EngineError, InvalidRequestError, SamplingParams, StartupError
 from logitd.engine.models.checkpoint import Safetensors
+from logitd.engine.request import Sampling
 from logitd.engine.scores import ScoreSpec
 from logitd.engine.startup import tuned_backend
 from tests.support.comparison import V, greedy, random_prompts
 from tests.support.cuda import DEVICE, INTERPRETER_WARNINGS, cuda_backend
 from tests.support.engine import Driver
-from tests.support.models import SMOL, edited_model, locate_smol, real_text, reference_logprobs, tiny_model
+from tests.support.models import (
+    SMOL,
+    edited_model,
+    locate_smol,
+    real_text,
+    reference_logprobs,
+    reference_model,
+    tiny_model,
+)
 
 pytestmark = INTERPRETER_WARNINGS
 BACKENDS = {"cpu": (tuned_backend, "cpu"), "cuda": (cuda_backend, DEVICE)}
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 EMBEDDING, KEY_BIAS = "model.embed_tokens.weight", "model.layers.0.self_attn.k_proj.bias"
 
 
@@ -44,6 +54,22 @@ def rms_error(driver, model, ids):
 def test_the_error_on_real_text(model, quantization, most):
     with Driver(model, device="cpu", quantization=quantization) as driver:
         assert rms_error(driver, model, real_text(model, 1200)) <= most
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", [GRANITE, "EleutherAI/pythia-160m", "openai-community/gpt2"])
+def test_other_families_are_accurate_and_keep_their_bits_under_load(model):
+    """The median, since a router may choose otherwise than in float32 where two experts nearly tie."""
+    ids = real_text(model, 1000)
+    requests = [greedy(ids[start : start + length], 8) for start, length in ((0, 600), (0, 90), (700, 1), (800, 150))]
+    requests += [greedy(ids[600 + 9 * n : 640 + 9 * n], 12) | {"sampling": Sampling(), "seed": n} for n in range(12)]
+    with Driver(model, device="cpu", max_num_batched_tokens=200) as driver:
+        together = driver.run_all(*requests)
+        for index, (request, outcome) in enumerate(zip(requests[:7], together, strict=False)):
+            assert driver.run(**request, cache_salt=str(index)).bits == outcome.bits
+    expected = reference_logprobs(model, ids[:599])[np.arange(599), ids[1:600]]
+    reference_model.cache_clear()  # Granite takes 5 GB.
+    assert np.median(abs(together[0].prompt_rows["logprob"][1:] - expected)) <= 0.005
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -1,11 +1,12 @@
 """DeepSeek-V3, and the models that take its experts or its latent attention."""
 
+import math
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.modeling_rope_utils import yarn_apply_mscale
 
 from logitd.engine.models.families.base import (
     Family,
@@ -73,7 +74,7 @@ class DeepseekV3(WithGroupedExperts):
             order = by_kind(count, (plain, value), (kind,))
             return Part(f"{at}.kv_b_proj", count * (plain + value), latent, order)
 
-        scale = yarn_apply_mscale(config.rope_parameters, (plain + turned) ** -0.5)
+        scale = (plain + turned) ** -0.5 * _sharpening(config.rope_parameters) ** 2
         recast = Recast(partial(_into_latent, count, turned), count * (latent + turned), plain + turned)
         return LatentAttention(
             query_down=self.matrix(f"{at}.q_a_proj", rank, self.width, bias=bias) if rank else None,
@@ -86,6 +87,13 @@ class DeepseekV3(WithGroupedExperts):
             from_latent=Matrix((of_each_head(1),), count=count),
             output=self.to_stream(f"{at}.o_proj", count * value, "attention_bias"),
         )
+
+
+def _sharpening(rope: dict[str, Any]) -> float:
+    """YaRN's factor on queries and keys, which this family puts on the part that does not turn too."""
+    if rope["rope_type"] == "default" or not rope.get("mscale_all_dim"):
+        return 1.0
+    return 1 + 0.1 * float(rope["mscale_all_dim"]) * math.log(max(1, rope["factor"]))
 
 
 def _into_latent(count: int, turned: int, keys: Tensor) -> Tensor:
