@@ -96,7 +96,7 @@ class Frontend:
         else:
             [prompt] = self.inputs.prompts([as_list(prompt_token_ids, field, "a list of token ids")], length)
             turn = self.tokenizer.chat.turn_in(prompt.text)
-        stop_ids = self._stop_ids(params, self.tokenizer.end_of_turn_id)
+        stop_ids = self._stop_ids(params, self.tokenizer.end_of_turn_id, self.tokenizer.end_of_call_id)
         rules = self._rule_maker.chat(turn, _output_format(params), tools, stop_ids)
         return self._generation([prompt], params, rules, None)
 
@@ -114,8 +114,8 @@ class Frontend:
         self.limits.check("max_prompts", prompts, field, "prompts")
         self.limits.check("max_choices", prompts * params.n, "n", "choices over all prompts")
 
-    def _stop_ids(self, params: GenerationParams, end_of_turn: int | None = None) -> frozenset[int]:
-        ends = () if params.ignore_eos else (*self._end_ids, end_of_turn)
+    def _stop_ids(self, params: GenerationParams, *ends_of_turn: int | None) -> frozenset[int]:
+        ends = () if params.ignore_eos else (*self._end_ids, *ends_of_turn)
         known = [i for i in ends if i is not None and 0 <= i < self.engine.vocab_size]
         return frozenset(known + self.inputs.id_set(params.stop_token_ids, "stop_token_ids"))
 

@@ -41,7 +41,7 @@ class ResponsesReply(GenerationReply):
         self._carries_reasoning = "reasoning.encrypted_content" in body.include
         self._token_bytes = tokenizer.token_bytes
         template = tokenizer.chat.choose(body.tools)
-        self._reasoning_closer = template.thinking_tags[1] if template and template.thinking_tags else ""
+        self._reasoning_closer = template.reasoning_closer if template else ""
 
         self._events: list[Json] = []  # Not yet sent.
         self._numbers = count()

@@ -52,5 +52,6 @@ def tokenizer_for(template, all_special=False):
     return ChatTokenizer(folder_for(template, all_special), VOCAB_SIZE)
 
 
+@cache
 def reference_for(template):
     return PreTrainedTokenizerFast.from_pretrained(folder_for(template, False))

@@ -4,10 +4,27 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from logitd.tokenization.chat.markup import HERMES, LLAMA, MISTRAL_ARGS, MISTRAL_LIST, Thinking, find_thinking
+from logitd.tokenization.chat.markup import (
+    DEEPSEEK_V3,
+    DEEPSEEK_V4,
+    GEMMA,
+    GLM_4_5,
+    HERMES,
+    LLAMA,
+    MISTRAL_ARGS,
+    MISTRAL_LIST,
+    QWEN_TAGS,
+    Thinking,
+)
 from logitd.tokenization.chat.parsing import ReplyParser
+from logitd.tokenization.chat.tools import Tools
 
 THINK = Thinking("<think>", "</think>")
+TYPES = {"s": "string", "n": "integer", "b": "boolean", "o": "object", "maybe": ["string", "null"]}
+PARAMETERS = {"properties": {name: {"type": kind} for name, kind in TYPES.items()}}
+TOOLS = Tools.from_request(
+    [{"type": "function", "function": {"name": name, "parameters": PARAMETERS}} for name in "fg"]
+)
 ARGUMENTS = r'{"a": {"b": "}\"\\"}, "c": "</tool_call>"}'
 F = '{"name": "f", "arguments": ' + ARGUMENTS + "}"
 G = '{"name":"g","parameters":{}}'
@@ -15,7 +32,7 @@ BOTH = [("f", ARGUMENTS), ("g", "{}")]
 
 
 def parse(chunks, form, thinking=THINK):
-    parser, content, reasoning, calls = ReplyParser(thinking, form, {"f", "g"}), "", "", []
+    parser, content, reasoning, calls = ReplyParser(thinking, form, TOOLS), "", "", []
     for i, chunk in enumerate(chunks):
         delta = parser.feed(chunk, final=i == len(chunks) - 1)
         content, reasoning = content + delta.content, reasoning + delta.reasoning
@@ -28,7 +45,58 @@ def parse(chunks, form, thinking=THINK):
     return reasoning, content, calls, parser.finish_reason("stop")
 
 
+def qwen(**arguments):
+    tags = "".join(f"<parameter={name}>\n{value}\n</parameter>\n" for name, value in arguments.items())
+    return f"<tool_call>\n<function=f>\n{tags}</function>\n</tool_call>"
+
+
+def only(arguments):
+    return "", "", [("f", arguments)]
+
+
 CASES = [
+    (QWEN_TAGS, qwen(s="5", n="5", b="True", maybe="None"), *only('{"s": "5", "n": 5, "b": true, "maybe": null}')),
+    (
+        QWEN_TAGS,
+        qwen(s="\n a\n", maybe="None yet", n="many"),
+        *only(r'{"s": "\n a\n", "maybe": "None yet", "n": "many"}'),
+    ),
+    (
+        QWEN_TAGS,
+        qwen(x="007", y="[1]", z="[a", s="", n="NaN"),
+        *only('{"x": "007", "y": [1], "z": "[a", "s": "", "n": "NaN"}'),
+    ),
+    (QWEN_TAGS, qwen(o="{'a': (1, None)}", n=" 1.50 "), *only('{"o": {"a": [1, null]}, "n": 1.50}')),
+    (QWEN_TAGS, qwen(o='{"a": "</parameter>"}'), *only('{"o": {"a": "</parameter>"}}')),
+    (QWEN_TAGS, qwen(s="a", n=1).replace("</parameter>\n", ""), *only('{"s": "a", "n": 1}')),
+    (QWEN_TAGS, "<tool_call><function=f><parameter=s>a</parameter></tool_call>", *only('{"s": "a"}')),
+    (QWEN_TAGS, "Sure.\n<function=g>\n</function>\n</tool_call>", "", "Sure.", BOTH[1:]),
+    (QWEN_TAGS, "Write <function=other>.", "", "Write <function=other>.", []),
+    (QWEN_TAGS, f"<tool_call>{F}</tool_call>", "", "", BOTH[:1]),
+    (
+        GLM_4_5,
+        "\n<think>Hm.</think>\nSure.\n<tool_call>f\n<arg_key>s</arg_key>\n<arg_value>[1]\n</arg_value>\n</tool_call>"
+        "\n<tool_call>g</tool_call>",
+        *("Hm.", "Sure.", [("f", r'{"s": "[1]\n"}'), BOTH[1]]),
+    ),
+    (
+        GEMMA,
+        '<|tool_call>call:f{a b:{c:[1,None,<|"|>}"<|"|>]}, "d": "\\"", <|"|>e<|"|>:bare word}<tool_call|>',
+        *only(r'{"a b": {"c": [1, null, "}\""]}, "d": "\"", "e": "bare word"}'),
+    ),
+    (
+        DEEPSEEK_V3,
+        "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>f\n"
+        f"```json\n{ARGUMENTS}\n```<｜tool▁call▁end｜>",
+        *only(ARGUMENTS),
+    ),
+    (
+        DEEPSEEK_V4,
+        '\n\n<｜DSML｜ calls>\n<｜DSML｜ invoke name="f">\n'
+        '<｜DSML｜ parameter name="n" string="true">5</｜DSML｜ parameter>'
+        "\n</｜DSML｜ invoke>\n</｜DSML｜ calls>",
+        *only('{"n": "5"}'),
+    ),
     (HERMES, f"<tool_call>\n{F}\n</tool_call>\n<tool_call>{G}</tool_call>\n", "", "", BOTH),
     (HERMES, f"<think>\nHm.\n</think>\n\nSure.\n<tool_call>{G}</tool_call> Done.", "Hm.", "Sure. Done.", BOTH[1:]),
     (HERMES, '<tool_call>{"arguments": {"x": 1}, "name": "f"}</tool_call>', "", "", [("f", '{"x": 1}')]),
@@ -49,7 +117,7 @@ def test_replies_are_split_whole_and_letter_by_letter(form, text, reasoning, con
     assert parse([text], form) == parse([*text, ""], form) == expected
 
 
-@pytest.mark.parametrize("form", [HERMES, LLAMA, MISTRAL_LIST, MISTRAL_ARGS, None])
+@pytest.mark.parametrize("form", [HERMES, LLAMA, MISTRAL_LIST, MISTRAL_ARGS, QWEN_TAGS, GLM_4_5, GEMMA, None])
 @pytest.mark.parametrize(
     "text",
     [
@@ -106,7 +174,7 @@ def test_the_prompt_may_have_begun_the_reasoning():
     ],
 )
 def test_a_prefill_is_continued_with_its_spacing(form, turn, text, reasoning, content):
-    thinking = find_thinking("<think>", "</think>", turn)
+    thinking = THINK.after(turn)
     assert parse([text], form, thinking) == parse([*text, ""], form, thinking) == (reasoning, content, [], "stop")
 
 
@@ -115,6 +183,21 @@ def test_content_and_arguments_are_sent_as_they_come():
     assert parser.feed("Hello <").content == "Hello"
     assert parser.feed('tool_call>{"name": "f", "arguments": {"x').tool_calls[0].arguments == '{"x'
     assert parser.feed('": 1').tool_calls == [(0, None, None, '": 1')]
+
+
+@pytest.mark.parametrize(
+    ("form", "start"),
+    [
+        (QWEN_TAGS, "<tool_call>\n<function=f>\n<parameter=maybe>\n"),
+        (GLM_4_5, "<tool_call>f\n<arg_key>maybe</arg_key>\n<arg_value>"),
+        (GEMMA, '<|tool_call>call:f{maybe:<|"|>'),
+    ],
+)
+def test_a_raw_string_is_sent_as_it_comes(form, start):
+    parser = ReplyParser(None, form, TOOLS)
+    assert parser.feed(f"{start}a <").tool_calls[0].arguments == '{"maybe": "a '
+    assert parser.feed('"b').tool_calls[0].arguments == r"<\"b"
+    assert (parser.feed("", final=True).tool_calls, parser.finish_reason("stop")) == ([], "stop")
 
 
 def test_a_broken_or_cut_off_call_never_reads_as_complete():
@@ -126,7 +209,7 @@ def test_a_broken_or_cut_off_call_never_reads_as_complete():
     assert parser.finish_reason("length") == "length"
 
 
-@settings(derandomize=True, deadline=None, max_examples=500)
+@settings(derandomize=True, deadline=None, max_examples=1000)
 @given(st.sampled_from(CASES), st.data())
 def test_damaged_replies_parse_the_same_however_they_are_cut(case, data):
     form, text = case[:2]

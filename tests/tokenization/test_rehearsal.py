@@ -58,4 +58,4 @@ def test_what_would_fail_in_mid_reply_is_refused(field, value, reason):
 def test_ordinary_patterns_are_spared_the_rehearsal(pattern):
     writer = GrammarWriter({})
     formats = [{"guided_regex": pattern}, {"guided_json": with_text_like(pattern)}]
-    assert not writer.finish([writer.output(OutputFormat.from_request(**f)) for f in formats], None).doubtful
+    assert not writer.finish(" | ".join(writer.output(OutputFormat.from_request(**f)) for f in formats)).doubtful

@@ -121,7 +121,7 @@ def test_every_template_has_the_assistant_inside_the_mask_and_the_others_outside
     assert ("assistant" in first, "東京 ☃" in last, "Say" in first + last, last.count("東京")) == (True, True, False, 1)
     call, answer, farewell = scored(tokenizer, TOOL_USE, tools=[WEATHER])
     assert ("Oslo" in call, "Yes." in answer, "Bye." in farewell) == (True, True, True)
-    assert not re.search("cold|-3|Thanks|tool_response>.", call + answer + farewell)
+    assert not re.search("cold|-3|Thanks|<tool_response>", call + answer + farewell)
 
 
 @pytest.mark.parametrize(

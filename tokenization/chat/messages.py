@@ -13,6 +13,7 @@ from logitd.tokenization.chat.probing import REASONING_KEYS, Message, Template
 _MOST_MESSAGES = 1 << 15  # A conversation is rendered whole before its length is known, and that cost needs a bound.
 _LONGEST_ROLE = 64
 _ROLES = ("system", "user", "assistant", "tool")
+_INSTRUCTING = ("system", "developer")
 _STAND_INS = {"developer": "system", "function": "tool"}  # For OpenAI's other roles, where a template lacks them.
 _UNSUPPORTED_KEYS = ("audio", "function_call", "images")
 
@@ -62,10 +63,8 @@ def _with_system_messages_shown(messages: list[Message], template: Template) -> 
     shown: list[Message] = []
     joins_next = False
     for message in messages:
-        dropped = message["role"] == "system" and (
-            template.drops_later_system_messages if shown else template.drops_first_system_message
-        )
-        joins_system = dropped and shown and shown[-1]["role"] == "system"
+        dropped = message["role"] in _INSTRUCTING and template.drops_role(message["role"], later=bool(shown))
+        joins_system = dropped and shown and shown[-1]["role"] in _INSTRUCTING
         if joins_system or (joins_next and (dropped or message["role"] == "user")):
             shown[-1]["content"] += f"\n\n{message['content']}"
         else:

@@ -28,7 +28,7 @@ _LARGEST_EXACT_NUMBER = 10**15  # Any bounds rule out exponents, with which a De
 _MOST_LISTED_ARRAYS = 400
 _STEPS_PER_MATCHER = 500
 _ONE_REPEATED_CLASS = re.compile(r"\^(\[[^\[\]]+\]|\\[dws]|[\w.])([*+])\$")
-_ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "$comment"}
+ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "$comment"}
 
 
 def narrow(document: SchemaDocument) -> None:
@@ -158,7 +158,7 @@ def _restrict_names(document: SchemaDocument, schema: Schema) -> None:
             _add_condition(schema, {"additionalProperties": False})
         return
     if isinstance(names, dict):
-        rules = {keyword: value for keyword, value in names.items() if keyword not in _ANNOTATIONS}
+        rules = {keyword: value for keyword, value in names.items() if keyword not in ANNOTATIONS}
         if rules in ({}, {"type": "string"}):
             return
         if (listed := _listed_names(document, rules)) is not None:
@@ -170,14 +170,14 @@ def _restrict_names(document: SchemaDocument, schema: Schema) -> None:
 
 
 def _referenced(document: SchemaDocument, schema: Any) -> Any:
-    return document.target(schema) if isinstance(schema, dict) and schema.keys() - _ANNOTATIONS == {"$ref"} else schema
+    return document.target(schema) if isinstance(schema, dict) and schema.keys() - ANNOTATIONS == {"$ref"} else schema
 
 
 def _listed_names(document: SchemaDocument, rules: Schema) -> list[str] | None:
     names = []
     for written in rules["anyOf"] if rules.keys() == {"anyOf"} else [rules]:
         option = _referenced(document, written)
-        if not isinstance(option, dict) or not option.keys() <= {"enum", "const", "type", *_ANNOTATIONS}:
+        if not isinstance(option, dict) or not option.keys() <= {"enum", "const", "type", *ANNOTATIONS}:
             return None
         document.spend(_STEPS_PER_MATCHER)
         if not (values := document.values(option)):

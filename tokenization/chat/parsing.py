@@ -3,18 +3,15 @@
 import json
 import re
 import secrets
-from collections.abc import Collection, Generator
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
-import regex
+from logitd.tokenization.chat.arguments import read_gemma, read_tagged
+from logitd.tokenization.chat.markup import CallFormat, Tags, Thinking
+from logitd.tokenization.chat.reading import Reader, Reading, json_object
+from logitd.tokenization.chat.schema_options import ArgumentTypes
+from logitd.tokenization.chat.tools import Tools
 
-from logitd.tokenization.chat.markup import CallFormat, Thinking
-
-_T = TypeVar("_T")
-_Reading = Generator[None, None, _T]  # Yields whenever it needs more text.
-
-_JSON_SIGNS = re.compile(r'[{}"\\]')
 _MEMBER_KEY = re.compile(r'\s*[{,]\s*("(?:[^"\\]|\\.)*")\s*:\s*')
 
 
@@ -46,19 +43,19 @@ class ReplyParser:
     gives a call only once it is closed, and needs a response template that these models do not ship.
     """
 
-    def __init__(self, thinking: Thinking | None, calls: CallFormat | None, names: Collection[str] = ()) -> None:
-        self._names = names
-        self._text = ""  # Not yet assigned to any part of the reply.
-        self._ended = False
+    def __init__(self, thinking: Thinking | None, form: CallFormat | None, tools: Tools | None = None) -> None:
+        self._thinking, self._form = thinking, form
+        self._schemas = {function.name: function.schema for function in tools.functions} if tools else {}
+        self._reader = Reader()
         self._content: list[str] = []
         self._reasoning: list[str] = []
         self._calls: list[_Call] = []
-        self._reader = self._read_reply(thinking, calls)
+        self._steps = self._read_reply()
 
     def feed(self, text: str, final: bool = False) -> ReplyDelta:
-        self._text += text
-        self._ended = final
-        next(self._reader, None)
+        self._reader.text += text
+        self._reader.ended = final
+        next(self._steps, None)
         deltas = []
         for index, call in enumerate(self._calls):
             if arguments := "".join(call.arguments[call.sent :]):
@@ -72,140 +69,100 @@ class ReplyParser:
 
     def finish_reason(self, reason: str) -> str:
         """Only a reply that ended by itself, with every call whole, finishes with `tool_calls`."""
-        whole = all(_json_object("".join(call.arguments)) is not None for call in self._calls)
+        whole = all(json_object("".join(call.arguments)) is not None for call in self._calls)
         return "tool_calls" if reason == "stop" and self._calls and whole else reason
 
-    def _read_reply(self, thinking: Thinking | None, calls: CallFormat | None) -> _Reading[None]:
-        if thinking and (thinking.begun or (yield from self._skip(r"\s*" + re.escape(thinking.opener)))):
-            if not thinking.mid_text:
-                yield from self._skip_spaces()
-            end = yield from self._copy_until(thinking.closer, self._reasoning)
-            self._text = self._text[end:] if end else ""
-            yield from self._skip_spaces()
-        if calls and calls.opener:
-            while start := (yield from self._copy_until(calls.opener, self._content)):
-                if not (yield from self._read_block(calls, start)):
-                    self._move(start, self._content)
-        elif calls:
-            yield from self._read_block(calls, 0)
+    def _read_reply(self) -> Reading[None]:
+        reader, form = self._reader, self._form
+        if self._thinking:
+            yield from self._read_reasoning(self._thinking)
+        if form and form.opener:
+            openers = [*filter(None, (form.opener, form.head_start))]
+            while opener := (yield from reader.copy_until(openers, self._content.append, spaces=False)):
+                start = reader.text.index(opener)
+                if not (yield from self._read_block(form, start + (len(opener) if opener == form.opener else 0))):
+                    reader.move(start + len(opener), self._content.append)
+        elif form:
+            yield from self._read_block(form, 0)
         if self._calls:
-            yield from self._skip_spaces()
+            yield from reader.skip_spaces()
         while True:
-            self._move(len(self._text), self._content)
+            reader.move(len(reader.text), self._content.append)
             yield
 
-    def _read_block(self, form: CallFormat, start: int) -> _Reading[bool]:
+    def _read_reasoning(self, thinking: Thinking) -> Reading[None]:
+        reader = self._reader
+        if thinking.begun or (yield from reader.take(r"\s*" + re.escape(thinking.opener))):
+            if not thinking.mid_text:
+                yield from reader.skip_spaces()
+            yield from reader.copy_until([thinking.closer], self._reasoning.append, spaces=False)
+            reader.text = reader.text.partition(thinking.closer)[2]
+        elif not thinking.ended:
+            return
+        yield from reader.skip_spaces()
+
+    def _read_block(self, form: CallFormat, start: int) -> Reading[bool]:
         """Read the calls whose opener ends at `start`. If there are none, consume nothing."""
-        lead = yield from self._match(form.lead, start)
+        lead = yield from self._reader.match(form.lead, start)
         if not (yield from self._read_call(form, lead.end() if lead else start)):
             return False
-        while separator := (yield from self._match(form.separator, 0)):
+        while separator := (yield from self._reader.match(form.separator)):
             if not (yield from self._read_call(form, separator.end())):
                 break
-        yield from self._skip(form.closer)
+        yield from self._reader.take(form.closer)
         return True
 
-    def _read_call(self, form: CallFormat, start: int) -> _Reading[bool]:
-        if head := (yield from self._match(form.head, start)):
-            if call := self._open_call(form, head[1]):
-                self._text = self._text[head.end() - 1 :]
-                yield from self._scan_object(0, call.arguments)
-                yield from self._skip(form.tail)
-            return call is not None
-        # With its keys in another order, or without arguments, a call can only be judged whole.
-        if not (brace := (yield from self._match(r"\s*\{", start))):
+    def _read_call(self, form: CallFormat, start: int) -> Reading[bool]:
+        reader = self._reader
+        if not (head := (yield from reader.match(form.head, start))):
+            return (yield from self._read_whole_call(form, start))
+        # Without an opener, only the name tells a call from text.
+        bare = not form.opener or (form.head_start and not reader.text[:start].strip())
+        if bare and head[1] not in self._schemas:
             return False
-        end = yield from self._scan_object(brace.end() - 1, None)
-        members = _written_members(self._text[start:end])
+        reader.drop(head.end())
+        write = self._open_call(form, head[1]).append
+        if isinstance(form.arguments, Tags):
+            yield from read_tagged(reader, form.arguments, ArgumentTypes(self._schemas.get(head[1], {})), write)
+        elif form.arguments == "gemma":
+            yield from read_gemma(reader, write)
+        else:
+            yield from reader.scan_object(0, write)
+        yield from reader.take(form.tail)
+        return True
+
+    def _read_whole_call(self, form: CallFormat, start: int) -> Reading[bool]:
+        """With its keys in another order, or without arguments, a call in JSON can only be judged whole."""
+        reader = self._reader
+        if not (brace := (yield from reader.match(r"\s*\{", start))):
+            return False
+        end = yield from reader.scan_object(brace.end() - 1, None)
+        members = _written_members(reader.text[start:end])
         name = json.loads(members.get("name", "null"))
         # Bare JSON with a name and no arguments is more likely an answer than a call.
         arguments = members.get("arguments", members.get("parameters", "{}" if form.opener else ""))
         if arguments.startswith('"'):  # Half a surrogate pair stays an escape, as UTF-8 cannot hold it.
             arguments = json.loads(arguments).strip().encode(errors="backslashreplace").decode()
-        if not (isinstance(name, str) and name.isprintable() and _json_object(arguments) is not None):
+        if not (isinstance(name, str) and name.isprintable() and json_object(arguments) is not None):
             return False
-        if call := self._open_call(form, name):
-            call.arguments.append(arguments)
-            self._text = self._text[end:]
-        return call is not None
+        if not (form.opener or name in self._schemas):
+            return False
+        self._open_call(form, name).append(arguments)
+        reader.drop(end)
+        return True
 
-    def _open_call(self, form: CallFormat, name: str) -> _Call | None:
-        if not form.opener and name not in self._names:
-            return None
+    def _open_call(self, form: CallFormat, name: str) -> list[str]:
+        """Return the list that takes its arguments."""
         self._calls.append(_Call(secrets.token_hex(5)[:9] if form.short_ids else f"call_{secrets.token_hex(12)}", name))
-        return self._calls[-1]
-
-    def _scan_object(self, position: int, sink: list[str] | None) -> _Reading[int]:
-        """Find the end of the JSON object at `position`, or of the text. With a sink, also move it there."""
-        depth, in_string = 0, False
-        while True:
-            while sign := _JSON_SIGNS.search(self._text, position):
-                position = sign.end()
-                if sign[0] == '"':
-                    in_string = not in_string
-                elif in_string:
-                    position += sign[0] == "\\"  # May point past the text, at a character still to come.
-                else:
-                    depth += (sign[0] == "{") - (sign[0] == "}")
-                    if depth == 0:
-                        break
-            end = position if depth == 0 else len(self._text)
-            position = max(position, end)
-            if sink is not None:
-                self._move(end, sink)
-                position -= end
-            if depth == 0 or self._ended:
-                return end
-            yield
-
-    def _copy_until(self, marker: str, sink: list[str]) -> _Reading[int]:
-        """Move text up to the spaces before `marker`, and return where the marker ends; 0 if it never comes."""
-        while (start := self._text.find(marker)) < 0:
-            if self._ended:
-                self._move(len(self._text.rstrip()), sink)
-                return 0
-            begun = next(size for size in reversed(range(len(marker))) if self._text.endswith(marker[:size]))
-            self._move(len(self._text[: len(self._text) - begun].rstrip()), sink)
-            yield
-        moved = len(self._text[:start].rstrip())
-        self._move(moved, sink)
-        return start - moved + len(marker)
-
-    def _match(self, pattern: str, start: int) -> _Reading["regex.Match[str] | None"]:
-        """Wait until it is certain whether `pattern` matches at `start`."""
-        while (match := regex.match(pattern, self._text, pos=start, partial=not self._ended)) and match.partial:
-            yield
-        return match
-
-    def _skip(self, pattern: str) -> _Reading[bool]:
-        if match := (yield from self._match(pattern, 0)):
-            self._text = self._text[match.end() :]
-        return match is not None
-
-    def _skip_spaces(self) -> _Reading[None]:
-        while not self._text.strip() and not self._ended:
-            yield
-        self._text = self._text.lstrip()
-
-    def _move(self, length: int, sink: list[str]) -> None:
-        sink.append(self._text[:length])
-        self._text = self._text[length:]
+        return self._calls[-1].arguments
 
 
 def _written_members(text: str) -> dict[str, str]:
     """Return the values of a JSON object, each spelt as in `text`; none if that is not an object."""
     members: dict[str, str] = {}
-    if _json_object(text):
+    if json_object(text):
         end = 0
         while key := _MEMBER_KEY.match(text, end):
             _, end = json.JSONDecoder().raw_decode(text, key.end())
             members[json.loads(key[1])] = text[key.end() : end]
     return members
-
-
-def _json_object(text: str) -> dict[str, object] | None:
-    try:
-        value = json.loads(text)
-    except (ValueError, RecursionError):
-        return None
-    return value if isinstance(value, dict) else None

@@ -9,7 +9,7 @@ from jinja2 import TemplateSyntaxError
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from logitd.errors import InvalidRequestError, StartupError
-from logitd.tokenization.chat.markup import PROBE_NAME, THINKING_TAGS, CallFormat, find_call_format
+from logitd.tokenization.chat.markup import PROBE_NAME, THINKING_TAGS, CallFormat, Thinking, find_call_format
 from logitd.tokenization.encoder import Span, shared_length
 
 Message = dict[str, Any]
@@ -23,7 +23,13 @@ _ANSWER: Message = {"role": "assistant", "content": "PROBE ANSWER"}
 _NO_ROLE = "proberole"
 _PARAMETERS = {"type": "object", "properties": {"x": {"type": "integer", "description": "x"}}}
 _TOOLS = [{"type": "function", "function": {"name": PROBE_NAME, "description": _MARK, "parameters": _PARAMETERS}}]
-_CALL = {"id": "123456789", "type": "function", "function": {"name": PROBE_NAME, "arguments": {"x": 1}}}
+_RESULT: Message = {"role": "tool", "tool_call_id": "123456789", "content": "PROBE RESULT"}
+
+
+def _calling(arguments: Any, *names: str) -> Message:
+    functions = [{"name": name, "arguments": arguments} for name in (PROBE_NAME, *names)]
+    calls = [{"id": _RESULT["tool_call_id"], "type": "function", "function": function} for function in functions]
+    return {"role": "assistant", "content": "", "tool_calls": calls}
 
 
 class Template:
@@ -34,6 +40,7 @@ class Template:
         self._source = source
         self._specials = specials
         self.knows_role = lru_cache(64)(self._knows_role)
+        self.drops_role = lru_cache(self._drops_role)
 
     def render(self, messages: list[Message], tools: Tools = None, **options: Any) -> str:
         tools = [dict(tool) for tool in tools] if tools else None
@@ -103,32 +110,71 @@ class Template:
     @cached_property
     def call_format(self) -> CallFormat | None:
         """The format in which it writes tool calls; None if it writes none, or one that we cannot read."""
-        asked = [_QUESTION, {"role": "assistant", "content": "", "tool_calls": [_CALL]}]
-        before, _, after = self._try(asked, tools=_TOOLS).partition(_QUESTION["content"])
-        result = {"role": "tool", "tool_call_id": _CALL["id"], "content": "PROBE RESULT"}
-        usable = _MARK in before + after and not self._drops([*asked, result], "PROBE RESULT", tools=_TOOLS)
-        return find_call_format(after) if usable else None
+        asked = [_QUESTION, self._calling()]
+        form = find_call_format(self._between(asked, _QUESTION, tools=_TOOLS))
+        usable = form and (self.shows_tools or form.hides_tools)
+        return form if usable and not self._drops([*asked, _RESULT], _RESULT["content"], tools=_TOOLS) else None
 
     @cached_property
-    def thinking_tags(self) -> tuple[str, str] | None:
+    def shows_tools(self) -> bool:
+        return _MARK in self._try([_QUESTION], tools=_TOOLS)
+
+    @cached_property
+    def needs_whole_tools(self) -> bool:
+        """Whether it refuses a tool that has only a name."""
+        return not self._try([_QUESTION], tools=[{"type": "function", "function": {"name": PROBE_NAME}}])
+
+    @cached_property
+    def wants_arguments_as_text(self) -> bool:
+        return not self._try([_QUESTION, _calling({"x": 1})], tools=_TOOLS)
+
+    @cached_property
+    def takes_one_call_per_turn(self) -> bool:
+        return "second_probe" not in self._try([_QUESTION, self._calling("second_probe")], tools=_TOOLS)
+
+    @cached_property
+    def takes_one_text_per_call(self) -> bool:
+        """Whether it refuses a call that comes with both words and reasoning."""
+        both = self._calling() | _ANSWER | dict.fromkeys(REASONING_KEYS, _MARK)
+        return not self._try([_QUESTION, both], tools=_TOOLS)
+
+    @cached_property
+    def writes_words_after_results(self) -> bool:
+        """Gemma's put the words that came with a call there, and then end the turn."""
+        return _ANSWER["content"] in self._between(
+            [_QUESTION, self._calling() | _ANSWER, _RESULT], _RESULT, tools=_TOOLS
+        )
+
+    @cached_property
+    def has_channels(self) -> bool:
+        return "<|channel|>final<|message|>" in self._between([_QUESTION, _ANSWER], _QUESTION)
+
+    @cached_property
+    def thinking(self) -> Thinking | None:
         """The tags around reasoning, if the template ever writes them, or cuts reasoning out of earlier turns."""
         written = self._try([_QUESTION, _ANSWER | dict.fromkeys(REASONING_KEYS, _MARK)])
+        reasoned = written.partition(_QUESTION["content"])[2]
         for switches in ({}, *(dict.fromkeys(("enable_thinking", "thinking"), on) for on in (True, False))):
             written += self._try([_QUESTION], add_generation_prompt=True, **switches)
         for opener, closer in THINKING_TAGS:
             earlier = _ANSWER | {"content": f"{opener}{_MARK}{closer}{_ANSWER['content']}"}
             history = self._try([_QUESTION, earlier, _QUESTION])
             if opener in written or closer in written or (_ANSWER["content"] in history and _MARK not in history):
-                return opener, closer
+                indent = reasoned.removeprefix(self.lead()).partition(opener)[0]
+                return Thinking(opener, closer, indent if indent.isspace() else "")
         return None
 
-    @cached_property
-    def drops_first_system_message(self) -> bool:
-        return self._drops([{"role": "system", "content": _MARK}, _QUESTION], _MARK)
+    @property
+    def reasoning_closer(self) -> str:
+        """Empty if the model does not reason."""
+        return "<|end|>" if self.has_channels else self.thinking.closer if self.thinking else ""
 
-    @cached_property
-    def drops_later_system_messages(self) -> bool:
-        return self._drops([_QUESTION, _ANSWER, {"role": "system", "content": _MARK}, _QUESTION], _MARK)
+    def _calling(self, *names: str) -> Message:
+        return _calling('{"x": 1}' if self.wants_arguments_as_text else {"x": 1}, *names)
+
+    def _drops_role(self, role: str, *, later: bool) -> bool:
+        earlier = [_QUESTION, _ANSWER] if later else []
+        return self._drops([*earlier, {"role": role, "content": _MARK}, _QUESTION], _MARK)
 
     def _knows_role(self, role: str) -> bool:
         """Whether it shows such a message, and not merely as it would show one with a made-up role."""

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from functools import partial
 
 from logitd.errors import InvalidRequestError
+from logitd.tokenization.chat.channels import ChannelParser, channel_grammar, open_header
 from logitd.tokenization.chat.constraint import GrammarCompiler, GrammarConstraint
 from logitd.tokenization.chat.formats import OutputFormat
 from logitd.tokenization.chat.grammar import GrammarWriter
-from logitd.tokenization.chat.markup import HERMES, CallFormat, Thinking, find_thinking
+from logitd.tokenization.chat.markup import HARMONY, HERMES
 from logitd.tokenization.chat.parsing import ReplyParser
 from logitd.tokenization.chat.tokenizer import ChatTokenizer
 from logitd.tokenization.chat.tools import Tools
@@ -30,54 +32,58 @@ class RuleMaker:
         self._special_ids = {text: i for text, i in tokenizer.added_ids.items() if i in tokenizer.special_ids}
 
     def completion(self, output_format: OutputFormat | None, stop_ids: Collection[int]) -> ReplyRules:
-        return self._rules(output_format, None, None, stop_ids)
+        return self._rules(output_format, None, stop_ids, (), lambda: None, lambda _, answer: answer or "")
 
     def chat(
         self, turn: str, output_format: OutputFormat | None, tools: Tools | None, stop_ids: Collection[int]
     ) -> ReplyRules:
         """`turn` is what the prompt holds of the reply."""
         template = self._tokenizer.chat.choose(tools.definitions if tools else None)
-        thinking = find_thinking(*template.thinking_tags, turn) if template and template.thinking_tags else None
-        return self._rules(output_format, tools if tools and tools.functions else None, thinking, stop_ids)
+        tools = tools if tools and tools.functions else None
+        if template and template.has_channels and (not tools or template.call_format is HARMONY):
+            header = open_header(turn)
+            grammar = partial(channel_grammar, header=header, tools=tools)
+            parser = partial(ChannelParser, header, tools)
+            return self._rules(output_format, tools, stop_ids, HARMONY.markers, parser, grammar)
+        thinking = template.thinking.after(turn) if template and template.thinking else None
+        if not (thinking or tools):
+            return self.completion(output_format, stop_ids)
+        form = (template and template.call_format) or HERMES
+        markers = [*(form.markers if tools else ()), *(thinking.markers if thinking else ())]
+        return self._rules(
+            output_format,
+            tools,
+            stop_ids,
+            markers,
+            partial(ReplyParser, thinking, form if tools else None, tools),
+            lambda writer, answer: writer.reply(thinking, answer, form, tools),
+        )
 
     def _rules(
-        self, wanted: OutputFormat | None, tools: Tools | None, thinking: Thinking | None, stop_ids: Collection[int]
+        self,
+        wanted: OutputFormat | None,
+        tools: Tools | None,
+        stop_ids: Collection[int],
+        markers: Collection[str],
+        parser: Callable[[], ReplyParser | None],
+        around: Callable[[GrammarWriter, str | None], str],
     ) -> ReplyRules:
-        tokenizer, template = self._tokenizer, self._tokenizer.chat.with_tools
-        form = ((template and template.call_format) or HERMES) if tools else None
-        names = {function.name for function in tools.functions} if tools else ()
-        markers = [*(form.markers if form else ()), *(thinking[:2] if thinking else ())]
-        keep = frozenset(self._special_ids[marker] for marker in markers if marker in self._special_ids)
-
-        def parser() -> ReplyParser | None:
-            return ReplyParser(thinking, form, names) if thinking or form else None
-
-        writer = GrammarWriter(self._special_ids)
-        alternatives = []
-        if wanted:
-            alternatives.append(writer.output(wanted))
-            if tools or thinking:  # Alone first, so that its faults are found now and under its own name.
-                self._compiler.compile(writer.finish(alternatives, None), wanted.param)
-        if tools and form:
-            alternatives = _with_calls(writer, alternatives, form, tools)
-        if not alternatives:
+        """`around` writes the grammar of a whole reply, given that of its answer."""
+        tokenizer = self._tokenizer
+        marker_ids = {marker: self._special_ids.get(marker) for marker in markers}
+        keep = frozenset(i for i in marker_ids.values() if i is not None)
+        if not (wanted or (tools and tools.need_grammar)):
             return ReplyRules(frozenset(stop_ids), keep, None, parser)
 
+        writer = GrammarWriter(marker_ids)
+        answer = writer.output(wanted) if wanted else None
+        if wanted and answer and (tools or markers):
+            # Alone first, so that its faults are found now and under its own name.
+            self._compiler.compile(writer.finish(answer), wanted.param)
         param = wanted.param if wanted and not tools else "tools"
-        start = self._compiler.compile(writer.finish(alternatives, thinking), param)
+        start = self._compiler.compile(writer.finish(around(writer, answer)), param)
         # A complete grammar must be able to end the reply, even under `ignore_eos`.
         ends = frozenset(i for i in (*stop_ids, tokenizer.eos_token_id) if i is not None)
         if not ends:
             raise InvalidRequestError(f"{param} needs stop_token_ids, because this model has no end token.", param)
         return ReplyRules(ends, keep, lambda: GrammarConstraint(start, tokenizer.vocab_size, ends, param), parser)
-
-
-def _with_calls(writer: GrammarWriter, answers: list[str], form: CallFormat, tools: Tools) -> list[str]:
-    """Return what a reply may be, given the forms that an answer without calls may take; nothing if it is free."""
-    if tools.required:
-        return [writer.calls(form, tools)]
-    if answers:
-        return [*answers, writer.calls(form, tools)]
-    if not tools.parallel or any(function.strict for function in tools.functions):
-        return [writer.text_without_calls(form), writer.calls(form, tools, after_text=True)]
-    return []

@@ -4,6 +4,8 @@ import string
 from collections.abc import Mapping
 from typing import Any
 
+from logitd.tokenization.chat.schema_document import UnenforceableError
+
 _HEX = "[0-9a-fA-F]"
 
 _YEAR = "([1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])"
@@ -104,6 +106,13 @@ _OTHERS = {
     "regex": rf"\^?({_REGEX_RUN}|\({_REGEX_RUN}(\|{_REGEX_RUN})*\){_REGEX_REPEAT})+\$?",
 }
 _ANY_TEXT = ("path", "password", "binary")
+
+
+def format_pattern(name: str) -> str:
+    """For a format that `without_format` leaves to llguidance, where the string is not written as JSON."""
+    if pattern := (_STANDARD | {"hostname": _HOST, "ipv6": _IPV6}).get(name):
+        return pattern
+    raise UnenforceableError(f"the format {name!r} is not supported")
 
 
 def without_format(schema: Mapping[str, Any]) -> dict[str, Any]:

@@ -9,10 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from logitd.errors import InvalidRequestError
+from logitd.tokenization.chat.history import fit_calls, fit_tools
 from logitd.tokenization.chat.literal import LiteralSpecials
 from logitd.tokenization.chat.messages import template_messages
 from logitd.tokenization.chat.probing import Message, Rendering, Template, Tools
-from logitd.tokenization.chat.tool_prompt import shorten_call_ids, spell_out_tools
+from logitd.tokenization.chat.tool_prompt import describe_tools, spell_out_tools
 from logitd.tokenization.chat.turns import assistant_spans
 from logitd.tokenization.encoder import Encoder
 from logitd.tokenization.lengths import Length
@@ -30,7 +31,7 @@ class ChatPrompt(NamedTuple):
     def turn(self) -> str:
         """What the template and any prefill have written of the reply. Empty unless the model reasons."""
         _, template, messages, tools, options = self.rendering
-        if not template.thinking_tags:
+        if not (template.thinking or template.has_channels):
             return ""
         # The end of the last finished message is marked, so that nothing which the caller wrote before it is mistaken.
         last = len(messages) - (2 if options["continue_final_message"] else 1)
@@ -93,12 +94,15 @@ class ChatTemplates:
                 "This model has no chat template. Send a plain prompt, or start with --chat-template.", "messages"
             )
         try:
-            typed: list[Any] = [*self._with_tools(template_messages(messages, template), tools), dict(variables or {})]
+            fitted = self._with_tools(template_messages(messages, template), tools, add_generation_prompt)
+            typed: list[Any] = [*fitted, dict(variables or {})]
             hidden = self._literal.hide(typed) if self._literal else typed
         except RecursionError:
             raise InvalidRequestError("messages or tools are nested too deeply.", "messages") from None
         encoder = self._literal.encoder if self._literal and hidden != typed else self._raw
         conversation, tools, options = hidden
+        if tools and template.call_format and not template.shows_tools:  # Only now, as its markup is no typed text.
+            conversation = describe_tools(conversation, tools, template.call_format)
         options |= {"add_generation_prompt": add_generation_prompt, "continue_final_message": continue_final_message}
         text = template.render(conversation, tools, **options)
         return ChatPrompt(Rendering(text, template, conversation, tools, options), encoder)
@@ -108,11 +112,10 @@ class ChatTemplates:
         header = self.plain.header if self.plain else ""
         return prompt.rpartition(header)[2] if header and header in prompt else ""
 
-    def _with_tools(self, messages: list[Message], tools: Tools) -> tuple[list[Message], Tools]:
+    def _with_tools(self, messages: list[Message], tools: Tools, for_reply: bool) -> tuple[list[Message], Tools]:
         if tools or any("tool_calls" in message or message["role"] == "tool" for message in messages):
-            call_format = self.with_tools.call_format if self.with_tools else None
-            if call_format is None:
+            if self.with_tools is None or (form := self.with_tools.call_format) is None:
                 return spell_out_tools(messages, tools), None
-            if call_format.short_ids:
-                shorten_call_ids(messages)
+            messages = fit_calls(messages, self.with_tools, form, for_reply=for_reply)
+            tools = fit_tools(tools, self.with_tools)
         return messages, [dict(tool) for tool in tools or ()]

@@ -34,3 +34,9 @@ class ChatTokenizer(Tokenizer):
         """The token with which the template closes an assistant's turn, or else the end of text."""
         token_id = self.added_ids.get(self.chat.plain.turn_endings[0]) if self.chat.plain else None
         return token_id if token_id in self.special_ids else self.eos_token_id
+
+    @cached_property
+    def end_of_call_id(self) -> int | None:
+        """The token that hands the turn to the tools, where the template has one for that."""
+        form = self.chat.with_tools.call_format if self.chat.with_tools else None
+        return self.added_ids.get(form.end_of_turn) if form else None

@@ -1,11 +1,10 @@
-"""Puts tools into a conversation: through the template where it writes a known format, and as plain text otherwise."""
+"""Puts tools into a conversation as plain text, for templates that would not show them."""
 
-import hashlib
 import json
-from collections.abc import Mapping, Sequence
 from typing import Any
 
-from logitd.tokenization.chat.probing import Message
+from logitd.tokenization.chat.markup import HERMES, CallFormat
+from logitd.tokenization.chat.probing import Message, Tools
 
 _INSTRUCTIONS = """You can call these functions:
 <tools>
@@ -13,13 +12,16 @@ _INSTRUCTIONS = """You can call these functions:
 </tools>
 
 To call one, write its name and arguments as JSON, like this:
-<tool_call>
-{{"name": "function_name", "arguments": {{"argument_name": "value"}}}}
-</tool_call>
-Its result will come back in <tool_response> tags."""
+{sample}"""
 
 
-def spell_out_tools(messages: list[Message], tools: Sequence[Mapping[str, Any]] | None) -> list[Message]:
+def describe_tools(messages: list[Message], tools: Tools, form: CallFormat) -> list[Message]:
+    """For a template that writes calls and their results, but not the tools."""
+    first, *rest = messages if messages[0]["role"] == "system" else [{"role": "system", "content": ""}, *messages]
+    return [first | {"content": "\n\n".join(filter(None, [first["content"], _instructions(tools, form)]))}, *rest]
+
+
+def spell_out_tools(messages: list[Message], tools: Tools) -> list[Message]:
     """Rewrite tools, calls and results as ordinary turns in the Hermes format, which any template can render."""
     turns: list[Message] = []
     previous_role = None
@@ -36,19 +38,18 @@ def spell_out_tools(messages: list[Message], tools: Sequence[Mapping[str, Any]] 
         previous_role = message["role"]
     if tools:
         # They join the first turn, whatever its role, because some templates refuse a system turn.
-        instructions, first = _INSTRUCTIONS.format(tools="\n".join(map(_json, tools))), turns[0]["content"]
+        instructions = f"{_instructions(tools, HERMES)}\nIts result will come back in <tool_response> tags."
+        first = turns[0]["content"]
         turns[0]["content"] = "\n\n".join(
             [first, instructions] if turns[0]["role"] == "system" else [instructions, first]
         )
     return turns
 
 
-def shorten_call_ids(messages: list[Message]) -> None:
-    """Make every call id nine letters and digits, so that a conversation begun on another model can go on."""
-    for message in messages:
-        for holder, key in [(message, "tool_call_id"), *((call, "id") for call in message.get("tool_calls", ()))]:
-            if key in holder and not (len(sent := str(holder[key])) == 9 and sent.isalnum()):
-                holder[key] = hashlib.sha256(ascii(sent).encode()).hexdigest()[:9]
+def _instructions(tools: Tools, form: CallFormat) -> str:
+    call = form.written_head.replace("NAME", "function_name") + '{"argument_name": "value"}' + form.written_tail
+    sample = form.opener + form.written_lead + call + form.written_closer
+    return _INSTRUCTIONS.format(tools="\n".join(map(_json, tools or ())), sample=sample)
 
 
 def _json(value: Any) -> str:

@@ -26,6 +26,12 @@ class Tools:
     required: bool
     parallel: bool
 
+    @property
+    def need_grammar(self) -> bool:
+        """Only a grammar keeps the model from the other tools in its prompt, too."""
+        some_barred = len(self.functions) < len(self.definitions)
+        return self.required or not self.parallel or some_barred or any(tool.strict for tool in self.functions)
+
     @classmethod
     def from_request(
         cls,
@@ -55,8 +61,6 @@ class Tools:
                 allowed = [function for function in functions.values() if function.name in names]
                 if mode == "required" and not allowed:
                     raise InvalidRequestError("tool_choice demands a call, but allows no tools.", "tool_choice")
-                if mode == "auto" and len(allowed) < len(functions):
-                    allowed = [_with_strict_name(function) for function in allowed]
                 return cls(list(tools), allowed, mode == "required", parallel)
         raise InvalidRequestError(
             f"tool_choice must be none, auto, required, {_NAMED_FUNCTION} or "
@@ -72,11 +76,6 @@ def _chosen_name(choice: Any, offered: Container[str]) -> str:
                 raise InvalidRequestError(f"tool_choice names {name!r:.200}, which is not in tools.", "tool_choice")
             return name
     raise InvalidRequestError(f"tool_choice must name a function as {_NAMED_FUNCTION}.", "tool_choice")
-
-
-def _with_strict_name(function: Function) -> Function:
-    """Only a grammar keeps the model from the other tools in its prompt. Arguments that were free stay free."""
-    return function if function.strict else Function(function.name, {"type": "object"}, strict=True)
 
 
 def _function(tool: Mapping[str, Any]) -> Function:

@@ -31,28 +31,50 @@ class _TurnFinder:
     def __init__(self, rendering: Rendering) -> None:
         self._rendering = rendering
         self._template, self._messages, self._text = rendering.template, rendering.messages, rendering.text
+        self._roles = [message["role"] for message in self._messages]
         self._secret = str(secrets.randbits(96))  # Digits survive `tojson`, `upper` and `trim`.
+        self._any_mark = re.compile(rf"{self._secret}(\d{{6}})")
         self._prompt_options = rendering.options | {"add_generation_prompt": True, "continue_final_message": False}
         self._leads: dict[str, str] = {}
-        self._ending = re.compile("|".join(map(re.escape, self._template.turn_endings)))
+        form = self._template.call_format
+        endings = self._template.turn_endings + ((form.end_of_turn,) if form and form.end_of_turn else ())
+        self._ending = re.compile("|".join(map(re.escape, endings)))
 
     def spans(self) -> list[Span]:
-        roles = [message["role"] for message in self._messages]
+        roles = self._roles
         others = [-1, *(index for index, role in enumerate(roles) if role != "assistant"), len(roles)]
-        gaps = [(before, after) for before, after in pairwise(others) if after > before + 1]
-        edges = self._edges({index for gap in gaps for index in gap} - {-1, len(roles)})
+        gaps = [(before, after) for before, after in pairwise(others) if after > before + 1 or self._late_words(before)]
+        edges = self._edges({index for gap in gaps for side in gap for index in self._group(side)} - {-1, len(roles)})
         if edges is None:
             return self._headed_turns(0, len(self._text), roles.count("assistant"))
         edges |= {-1: (0, 0), len(roles): (len(self._text),) * 2}
-        return [
-            span for before, after in gaps for span in self._in_gap(before, after, edges[before][1], edges[after][0])
-        ]
+        spans: list[Span] = []
+        for before, after in gaps:
+            start, end = max(edges[i][1] for i in self._group(before)), min(edges[i][0] for i in self._group(after))
+            spans += self._in_gap(before, after, start, end)
+        return spans
+
+    def _group(self, index: int) -> range:
+        """A template may put the results of one turn's calls in another order, so they count as one message."""
+        first = last = index
+        if self._roles[index : index + 1] == ["tool"]:
+            while self._roles[first - 1 : first] == ["tool"]:
+                first -= 1
+            while self._roles[last + 1 : last + 2] == ["tool"]:
+                last += 1
+        return range(first, last + 1)
+
+    def _late_words(self, index: int) -> bool:
+        """Whether this is the last of some results, after which the template writes the words of their calls."""
+        if self._roles[index : index + 1] != ["tool"] or self._roles[index + 1 : index + 2] == ["tool"]:
+            return False
+        return self._template.writes_words_after_results and bool(self._messages[self._group(index)[0] - 1]["content"])
 
     def _edges(self, indices: set[int]) -> dict[int, Span] | None:
         """Where these messages' words are. None if the template reads them, so that marks change what it writes."""
         marked = [self._marked(index) if index in indices else m for index, m in enumerate(self._messages)]
         rendered = self._template.render(marked, self._rendering.tools, **self._rendering.options)
-        text, *rest = re.split(rf"{self._secret}(\d{{6}})", rendered)
+        text, *rest = self._any_mark.split(rendered)
         places: dict[int, list[int]] = {}
         length = len(text)
         for index, piece in zip(rest[::2], rest[1::2], strict=True):
@@ -68,7 +90,9 @@ class _TurnFinder:
         if before < 0:
             start = self._headed_turns(start, end, 1)[0][0] if self._template.header else start
         else:
-            start = self._skip(self._lead(before), start)
+            start = self._skip(lead := self._lead(before), start)
+            if self._template.header not in lead and self._text.startswith(self._template.header, start):
+                start = self._skip(self._full_header, start)  # Written after results, though not in a prompt.
         # Between two turns in a row, the template has written an ending and a header.
         joint = re.compile(rf"({self._ending.pattern})\s*(?={re.escape(self._template.header)})")
         for _ in range(turns - 1 if self._template.header else 0):
@@ -107,10 +131,13 @@ class _TurnFinder:
 
     def _lead(self, index: int) -> str:
         """What a prompt holds after the words of a message with this one's role."""
-        if (role := self._messages[index]["role"]) not in self._leads:
-            asked = [*self._messages[:index], self._marked(index)]
+        if (role := self._roles[index]) not in self._leads:
+            group = self._group(index)
+            # Words that came with a call would pass for a lead, if they are written after its results.
+            earlier = [m | {"content": ""} if "tool_calls" in m else m for m in self._messages[: group[0]]]
+            asked = [*earlier, *map(self._marked, group)]
             prompt = self._template.render(asked, self._rendering.tools, **self._prompt_options)
-            self._leads[role] = prompt.rpartition(self._mark(index))[2] + self._template.unprompted_header
+            self._leads[role] = self._any_mark.split(prompt)[-1] + self._template.unprompted_header
         return self._leads[role]
 
     def _skip(self, lead: str, place: int) -> int:
@@ -122,10 +149,7 @@ class _TurnFinder:
 
     def _marked(self, index: int) -> Message:
         """The marks go inside any white space, which templates often trim."""
-        content, mark = self._messages[index]["content"], self._mark(index)
+        content, mark = self._messages[index]["content"], f"{self._secret}{index:06d}"
         start = len(content) - len(content.lstrip())
         end = start + len(content.strip())
         return self._messages[index] | {"content": mark.join([content[:start], content[start:end], content[end:]])}
-
-    def _mark(self, index: int) -> str:
-        return f"{self._secret}{index:06d}"
