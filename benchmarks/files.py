@@ -125,7 +125,7 @@ def scale(folder, options):
     from tests.support.files import model_with_bos
 
     for name, words in commands(model_with_bos()).items():
-        for rows in (20_000, 200_000) if name in options.only else ():
+        for rows in options.rows if name in options.only else ():
             file, output = write_texts(folder / "rows.jsonl", rows, 1), folder / f"{name}{rows}.{options.form}"
             run = measure("watch_logitd", *words, file, "--output", output)
             wall, cpu = (run[clock] / rows * 1e6 for clock in ("seconds", "cpu"))
@@ -158,6 +158,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(usage=__doc__, allow_abbrev=False)
     parser.add_argument("what", choices=["share", "scale", "perplexity", "eval"])
     parser.add_argument("--only", nargs="+", default=list(commands("")), help="some of the file commands")
+    parser.add_argument("--rows", nargs="+", type=int, default=[20_000, 200_000], help="for scale")
     parser.add_argument("--form", default="jsonl", choices=["jsonl", "csv", "parquet"], help="of the output")
     parser.add_argument("--dtypes", nargs="+", default=["bfloat16", "float32"], help="for transformers")
     parser.add_argument("--batch-sizes", nargs="*", default=["1", "4", "16"], help="for hf")

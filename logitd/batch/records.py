@@ -1,5 +1,6 @@
 """What passes between the reader, the commands and the writers."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from decimal import Decimal
@@ -23,8 +24,9 @@ class Row(NamedTuple):
     digest: str = ""  # Of the settings and of all rows so far: an output can prove which input it came from.
 
     def get(self, column: str) -> Any:
-        names = matching(column, self.values)
-        return self.values[names[0]] if names else None
+        """NaN is how pandas writes a missing value."""
+        value = self.values[names[0]] if (names := matching(column, self.values)) else None
+        return None if isinstance(value, float) and math.isnan(value) else value
 
 
 class Record(NamedTuple):

@@ -40,6 +40,9 @@ def run_command(settings: FileSettings, choices: Sequence[ModelChoice], elsewher
 
 def _run(settings: FileSettings, choices: Sequence[ModelChoice], elsewhere: Elsewhere | None, stack: ExitStack) -> int:
     source, scorer = _prepare(settings, choices, stack)
+    if source.count == 0:
+        print(f"{settings.files[0]} holds no rows.", file=sys.stderr)
+        return 0
     command, layout, output = scorer.command, scorer.layout, settings.destination
     writer = open_writer(output, layout, settings.part_seconds, stack)
 
@@ -52,8 +55,8 @@ def _run(settings: FileSettings, choices: Sequence[ModelChoice], elsewhere: Else
         return opened
 
     # A complete output of requests is recognised without a model. Rows have totals, which must be this model's.
-    needs_model = source.count != 0 and not (layout.requests and not settings.url)
-    rows = source.rows(_identity(scorer, choices, models() if needs_model else []) if source.count != 0 else b"")
+    needs_model = bool(settings.url) or not layout.requests
+    rows = source.rows(_identity(scorer, choices, models() if needs_model else []))
     tally = Tally(output, layout.unit, command.add_to_totals)
     tally.take_stock(writer.marks(), rows)
     first = next(rows, None)
@@ -66,11 +69,8 @@ def _run(settings: FileSettings, choices: Sequence[ModelChoice], elsewhere: Else
         _write(records, writer, tally, source.count, command)
     elif writer.cut_at is not None:
         raise StartupError(f"{output} ends in part of a record that the input has no {layout.unit} for; {START_AGAIN}")
-    elif tally.last:
-        opening = "The output is already complete. "
     else:
-        print(f"{settings.files[0]} holds no rows.", file=sys.stderr)
-        return 0
+        opening = "The output is already complete. "
     counts = f"{layout.unit.title()}s: {tally.scored} {command.verb}, {tally.failed} failed."
     print(f"{opening}{counts} Output: {output}", file=sys.stderr)
     if tally.scored and needs_model:

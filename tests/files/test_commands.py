@@ -208,6 +208,15 @@ def test_conversations_have_the_masks_of_transformers(run, tmp_path):
     assert "no assistant turn" in lone["error"]
 
 
+def test_nan_is_a_missing_value(run):
+    nan = float("nan")
+    [row] = run("score", [{"messages": nan, "prompt": nan, "text": "a cat"}])
+    assert row["logprob"] == run("score", [{"text": "a cat"}])[0]["logprob"]
+    request = {"context": 'a "NaN', "continuations": [" cat"]}
+    with_nan, clean = run("score", [request | {"stars": nan, "top_logprobs": nan}, request])
+    assert with_nan["results"] == clean["results"] and clean["context_tokens"] > 4
+
+
 def test_requests_may_come_as_an_array_and_take_flags(run, tmp_path):
     requests = [
         {"context": "a", "continuations": [" cat"]},

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.pool import ThreadPool
 from typing import Any
 
 import httpx
@@ -36,7 +36,7 @@ class RemoteModel(Model):
         except httpx.InvalidURL as error:
             raise StartupError(f"--url: {error}") from None
         self._shown = self._http.base_url.copy_with(userinfo=b"")
-        self._pool, self._closed = ThreadPoolExecutor(_CONNECTIONS), threading.Event()
+        self._closed = threading.Event()
         try:
             served, tokens = self._send("/v1/models")["data"], self._send("/tokenizer_info")
             self.name, self.max_model_len = served[0]["root"], served[0]["max_model_len"]
@@ -46,6 +46,7 @@ class RemoteModel(Model):
             raise StartupError(f"{self._shown} is not a logitd server") from None
         if name not in (None, self.name, *(entry["id"] for entry in served)):
             raise StartupError(f"{self._shown} serves {self.name}, not {name}")
+        self._pool = ThreadPool(_CONNECTIONS)  # Unlike an executor's, its threads do not keep Ctrl-C waiting.
 
     def reply(self, request: Json) -> Call:
         return self._start("/v1/logprobs", request, lambda reply: {k: reply[k] for k in reply if k not in _ENVELOPE})
@@ -67,7 +68,7 @@ class RemoteModel(Model):
 
     def close(self) -> None:
         self._closed.set()
-        self._pool.shutdown(wait=False, cancel_futures=True)
+        self._pool.terminate()
         self._http.close()
 
     def _start(self, path: str, body: Json, read: Callable[[Json], Any]) -> Call:
@@ -81,7 +82,7 @@ class RemoteModel(Model):
         k = body.get("top_logprobs")
         width = _VOCABULARY if k == -1 else 2 * k if isinstance(k, int) else 0
         tokens = len(to_json(body)) // _BODY_BYTES_PER_TOKEN
-        return Call.sized(self._pool.submit(call).result, tokens, 4 * scored * width)
+        return Call.sized(self._pool.apply_async(call).get, tokens, 4 * scored * width)
 
     def _send(self, path: str, body: Json | None = None) -> Any:
         """A full server is waited for. Only a fault of the request itself may become a row's error."""

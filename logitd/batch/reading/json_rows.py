@@ -16,6 +16,7 @@ _LONGEST_REQUEST = 16 << 20
 _PIECE = 1 << 20
 _SPREAD = re.compile(r"\s*(\[\s*[{\]]|\{[ \t]*[\r\n])")
 _BETWEEN = re.compile(r"[\s,]*")
+_TEXT_OR_NAN = re.compile(rb'("(?:[^"\\]|\\.)*+"?)|NaN')
 # Unlike orjson, this takes NaN, which pandas and Python write, and keeps every digit of a long id.
 _DECODER = json.JSONDecoder(parse_int=lambda digits: int(digits) if len(digits) < 19 else Decimal(digits))
 
@@ -28,7 +29,7 @@ def request_lines(file: TextIO) -> Iterator[Row]:
     """The file must escape bytes that are not UTF-8, so that they fail only their own line."""
     for number, text in _lines(file, _LONGEST_REQUEST):
         content = (text or "").encode(errors="surrogateescape")
-        yield _parsed(number, text and content, orjson.loads, _LONGEST_REQUEST)._replace(content=content)
+        yield _parsed(number, text and content, _request, _LONGEST_REQUEST)._replace(content=content)
 
 
 def line_rows(file: TextIO) -> Iterator[Row]:
@@ -58,6 +59,11 @@ def spread_rows(file: TextIO) -> Iterator[Row]:
         else:
             yield Row(0, value) if isinstance(value, dict) else Row(0, {}, "the row is not a JSON object")
             at = end
+
+
+def _request(data: bytes) -> Any:
+    """NaN, which pandas writes for a missing value, is null, and so omitted."""
+    return orjson.loads(_TEXT_OR_NAN.sub(lambda found: found[1] or b"null", data) if b"NaN" in data else data)
 
 
 def _lines(file: TextIO, longest: int) -> Iterator[tuple[int, str | None]]:

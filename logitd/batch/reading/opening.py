@@ -62,7 +62,8 @@ def open_file(path: Path, stack: ExitStack, *, as_text: bool | None, may_stream:
         raise StartupError("it is not Parquet, though its name says so")
     if as_text or (as_text is None and suffix and suffix not in _BY_SUFFIX):
         return Opened(file, "text", head)
-    return Opened(file, _BY_SUFFIX.get(suffix) or ("json" if head.lstrip()[:1] in "[{" else "csv"), head)
+    like_json = head.lstrip()[:1] in "[{" or _REQUEST_KEY.search(head)
+    return Opened(file, _BY_SUFFIX.get(suffix, "json" if like_json else "csv"), head)
 
 
 @contextmanager

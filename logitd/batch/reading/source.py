@@ -1,6 +1,5 @@
 """The one reader. It goes through its input once before any model loads, and refuses what cannot work."""
 
-import gzip
 import re
 import reprlib
 import zlib
@@ -137,7 +136,7 @@ class Source:
 def _blaming(path: Path) -> Iterator[None]:
     try:
         yield
-    except (StartupError, pa.ArrowException, gzip.BadGzipFile, zlib.error, EOFError, OSError) as error:
+    except (StartupError, pa.ArrowException, UnicodeError, zlib.error, EOFError, OSError) as error:
         name = "standard input" if path == STANDARD_STREAM else path
         raise StartupError(f"cannot read {name}: {getattr(error, 'strerror', None) or error}") from None
 
