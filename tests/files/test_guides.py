@@ -26,11 +26,11 @@ def distributions(text):
 
 @pytest.fixture
 def follow(logitd, tmp_path):
-    def follow(page, command, language, output, which=0):
+    def follow(page, command, language, output, *more, which=0):
         words = arguments(page, f"logitd {command}", which)
         file = next(word for word in words if word.endswith(f".{language}"))
         (tmp_path / file).write_text(blocks(page, language)[0])
-        assert logitd(command, *words) == 0
+        assert logitd(command, *words, *more) == 0
         return read_rows(tmp_path / output)
 
     return follow
@@ -42,7 +42,8 @@ def test_classification(follow):
     for row, expected in zip(follow(page, "classify", "csv", "moods.csv"), shown, strict=True):
         logprobs = reference_logprobs(SMOL, encode(f"Review: {row['text']} Mood:"))[-1, encode(" good bad")]
         assert float(row["p_good"]) == pytest.approx(torch.tensor(logprobs).softmax(0)[0].item(), abs=ROUNDING / 4)
-        assert {name: f"{float(row[name]):.2f}" if name[:2] == "p_" else row[name] for name in expected} == expected
+        for name, cell in expected.items():  # The guide rounds to two digits.
+            assert abs(float(row[name]) - float(cell)) < 0.01 if name.startswith("p_") else row[name] == cell
 
 
 def test_judging(follow):
@@ -67,7 +68,7 @@ def test_perplexity(follow, capsys):
 
 def test_comparison(follow, logitd, tmp_path, capsys):
     """transformers has no such int8, so B's distributions are those that `logitd score` reports."""
-    rows = follow("guides/comparison.md", "compare", "jsonl", "texts.compared.jsonl")
+    rows = follow("guides/comparison.md", "compare", "jsonl", "texts.compared.jsonl", "--a-dtype", "float32")
     assert 0 < totals(capsys.readouterr().out)["kl"] < 0.05
     assert "--quantization int8" in (tmp_path / "differences.html").read_text("utf-8")
     (tmp_path / "b.json").write_text(json.dumps([{"text": "<|im_start|>" + row["text"]} for row in rows]))
@@ -79,4 +80,4 @@ def test_comparison(follow, logitd, tmp_path, capsys):
     )
     for row, b in zip(rows, read_rows(tmp_path / "b.parquet"), strict=True):
         _, log_p = distributions(row["text"])
-        assert row["kl"] == pytest.approx((np.exp(log_p) * (log_p - b["top_logprobs"][1:])).sum(1).mean(), rel=0.05)
+        assert row["kl"] == pytest.approx((np.exp(log_p) * (log_p - b["top_logprobs"][1:])).sum(1).mean(), rel=0.005)

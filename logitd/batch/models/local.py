@@ -34,12 +34,13 @@ class LocalModel(Model):
             stack.callback(self._engine.close)
             self.frontend = Frontend(self._engine, config, limits)
             self._dispatcher = stack.enter_context(BlockingDispatcher(self._engine))
+            gc.freeze()  # A full collection would otherwise walk every object of torch, with the engine stopped.
+            stack.callback(gc.unfreeze)
             self._stack = stack.pop_all()
         self._tokenizer = tokenizer = self.frontend.tokenizer
         self.name, self.fingerprint = config.model, self.frontend.fingerprint()
         self.max_model_len = self._engine.max_model_len
         self.bos_token, self.eos_token = tokenizer.bos_token, tokenizer.eos_token
-        gc.freeze()  # A full collection would otherwise walk every object of torch, with the engine stopped.
         self._forgets = forgets
         self._started_tokens = self._longest = 0
 
