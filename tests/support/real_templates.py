@@ -30,7 +30,9 @@ def template_text(name):
 
 @cache
 def _base():
-    return byte_level().to_str()
+    backend = byte_level()
+    backend.post_processor = None  # With trimmed offsets, older transformers loses a turn that starts with a space.
+    return backend.to_str()
 
 
 @cache
