@@ -17,12 +17,16 @@ from safetensors.torch import load_file, save_file
 
 from logitd import LLM, SamplingParams
 from logitd.engine.backends.base import ARITHMETIC_VERSION
+from tests.support.families import CONFIGS
 from tests.support.models import SMOL, scratch_folder, tiny_model
 from tests.support.processors import pinned_to
 from tests.support.server import ROOT
 
 FILE = Path(__file__).with_name("digests.json")
 V = 300
+# These take long, so only a slow test has them. Between them, the tiny ones have every kernel and activation.
+TINY_FAMILIES = ("deepseek_v3", "gemma4_text", "gpt_oss", "ministral3", "qwen3_next")
+REAL_FAMILIES = ("EleutherAI/pythia-160m", "openai-community/gpt2")
 SAMPLINGS = [
     {"temperature": 0, "logprobs": 5, "prompt_logprobs": 20},
     {"n": 3, "logprobs": 50, "return_entropy": True, "prompt_logprobs": 0},
@@ -44,12 +48,13 @@ SAMPLINGS = [
 ]
 
 
-def stored():
-    return json.loads(FILE.read_text()).get(str(ARITHMETIC_VERSION), {}) if FILE.exists() else {}
+def stored(families=False):
+    digests = json.loads(FILE.read_text()).get(str(ARITHMETIC_VERSION), {}) if FILE.exists() else {}
+    return {name: digest for name, digest in digests.items() if (name in TINY_FAMILIES + REAL_FAMILIES) == families}
 
 
-def computed(processor=None, python=(sys.executable,)):
-    command = [*python, "-c", "from tests.golden.digests import _print_digests; _print_digests()"]
+def computed(processor=None, python=(sys.executable,), families=False):
+    command = [*python, "-c", f"from tests.golden.digests import _print_digests; _print_digests({families})"]
     run = subprocess.run(
         command, cwd=ROOT, env=os.environ | (pinned_to(processor) if processor else {}), capture_output=True
     )
@@ -75,7 +80,7 @@ def _digest(model, dtype, quantization=None):
     prompts = [
         [(7 * place * place + start) % V for place in range(length)] for start, length in enumerate((1, 9, 150, 1100))
     ]
-    prompts = prompts[:3] if model == SMOL else prompts
+    prompts = prompts[:3] if isinstance(model, str) else prompts
     with LLM(model, device="cpu", dtype=dtype, quantization=quantization) as llm:
         # With this in the digest, equal digests also mean one fingerprint.
         arithmetic = repr((llm._engine._runner.backend.arithmetic, llm._engine._runner.model.arithmetic))
@@ -87,7 +92,20 @@ def _digest(model, dtype, quantization=None):
     return blake2b(json.dumps([arithmetic, plain]).encode(), digest_size=12).hexdigest()
 
 
-def _print_digests():
+def _print_digests(families):
+    print(
+        json.dumps({name: _digest(*case) for name, case in (_family_cases() if families else _llama_cases()).items()})
+    )
+
+
+def _family_cases():
+    tiny = {name: _made_model(name, **CONFIGS[name]) for name in TINY_FAMILIES}
+    return {name: (model, "bfloat16") for name, model in tiny.items()} | {
+        name: (name, "auto") for name in REAL_FAMILIES
+    }
+
+
+def _llama_cases():
     llama = _made_model("llama", attention_bias=True, mlp_bias=True)
     yarn = {"rope_type": "yarn", "rope_theta": 1e6, "factor": 4.0, "original_max_position_embeddings": 2048}
     qwen = _made_model(
@@ -95,9 +113,9 @@ def _print_digests():
     )
     cases = {f"llama {dtype}": (llama, dtype) for dtype in ("bfloat16", "float32")}
     cases["llama int8"] = (llama, "bfloat16", "int8")
-    cases |= {"qwen3 bfloat16": (qwen, "bfloat16"), "SmolLM2-135M": (SMOL, "auto")}
-    print(json.dumps({name: _digest(*case) for name, case in cases.items()}))
+    return cases | {"qwen3 bfloat16": (qwen, "bfloat16"), "SmolLM2-135M": (SMOL, "auto")}
 
 
 if __name__ == "__main__":
-    FILE.write_text(json.dumps({ARITHMETIC_VERSION: computed() | stored()}, indent=2) + "\n")
+    digests = computed() | stored() | computed(families=True) | stored(families=True)
+    FILE.write_text(json.dumps({ARITHMETIC_VERSION: digests}, indent=2) + "\n")

@@ -23,6 +23,16 @@ def test_results_keep_their_bits(processor):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    "processor", [None, AVX_FMA, AVX2], ids=lambda processor: processor[0] if processor else "this one"
+)
+def test_the_other_families_keep_their_bits(processor):
+    if not (can_run(processor) if processor else HAS_FMA):
+        pytest.skip("this processor lacks some of the instructions")
+    assert computed(processor, families=True) == stored(families=True)
+
+
+@pytest.mark.slow
 @pytest.mark.skipif(not can_emulate(), reason="it needs qemu-user-static and mmdebstrap")
 def test_arm_gives_the_same_bits():
     assert computed(python=emulated_python()) == stored()
