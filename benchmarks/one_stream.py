@@ -2,7 +2,7 @@
 
 python benchmarks/one_stream.py URL [NAME ...]
 
-Each prompt is sent once, so start a new server for each run. The time to the first token is left out.
+Each request has a salt of its own, so that no earlier reply can be guessed from. The first token is not timed.
 """
 
 import json
@@ -52,14 +52,17 @@ def decode(client, prompt, fields):
     raise ValueError("the stream had no usage")
 
 
-def main(url, *names):
+def tokens_per_second(url, name):
+    prompts, fields = ROWS[name]
     with httpx.Client(base_url=url, timeout=600, trust_env=False) as client:
-        for name in names or ROWS:
-            prompts, fields = ROWS[name]
-            tokens, seconds = map(
-                sum, zip(*(decode(client, p, {"cache_salt": name, **fields}) for p in prompts), strict=True)
-            )
-            print(f"{name}: {tokens / seconds:.1f} tokens/s")
+        runs = [decode(client, prompt, {"cache_salt": str(time.time_ns()), **fields}) for prompt in prompts]
+    tokens, seconds = map(sum, zip(*runs, strict=True))
+    return tokens / seconds
+
+
+def main(url, *names):
+    for name in names or ROWS:
+        print(f"{name}: {tokens_per_second(url, name):.1f} tokens/s")
 
 
 if __name__ == "__main__":
