@@ -34,6 +34,7 @@ class EngineConfig(BaseModel):
     max_logprobs: int = Field(-1, ge=-1, description="the ceiling on all three counts; -1 is the vocabulary size")
     logprobs_mode: LogprobsMode = Field("raw_logprobs", description="the default for the request field")
 
+    tokenizer: str | None = Field(None, description="a hub name or a folder, for a checkpoint saved without one")
     chat_template: str | None = Field(None, description="a Jinja file, or the template itself")
     trust_special_tokens: bool = Field(False, description="parse special tokens typed inside chat messages")
     generation_config: Literal["off", "auto"] = Field(

@@ -116,14 +116,14 @@ class Engine:
     def reset_prefix_cache(self) -> Future[WeightsId]:
         return self._call(lambda: self._scheduler.reset_cache(), lambda: self.weights)
 
-    def update_weights(self, source: WeightSource) -> Future[WeightChange]:
+    def update_weights(self, source: WeightSource, *, version: int | None = None) -> Future[WeightChange]:
         """Read the weights now, and replace all or none. Unless paused with "keep", submitted requests finish first."""
         with self._while_usable():
             served = self._served
         staged = served.stage(source)
 
         def replace() -> WeightChange:
-            change = served.replace(*staged)
+            change = served.replace(*staged, version)
             self.weights = change.weights
             self._scheduler.change_weights(change.weights)
             return change
@@ -205,7 +205,7 @@ class Engine:
     def _load(self) -> None:
         started = start(self.config, self.folder, self._backend_factory)
         self._runner, self._served, capacity, speculation, self._drafter = started
-        self.weights = self._served.id
+        self.weights, self.weight_count = self._served.id, self._runner.model.spec.weight_count
         self.vocab_size, self.max_model_len = capacity.vocab_size, capacity.max_model_len
         self._scheduler = Scheduler(
             capacity, self.weights, prefix_caching=self.config.enable_prefix_caching, speculation=speculation

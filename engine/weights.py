@@ -48,10 +48,10 @@ class ServedWeights:
         """Read and check new weights. Unlike the rest, this may run on any thread."""
         return stage_update(self._runner.model, source, self._runner.backend.dtype)
 
-    def replace(self, tensors: dict[str, Rows], record: WeightRecord) -> WeightChange:
+    def replace(self, tensors: dict[str, Rows], record: WeightRecord, number: int | None = None) -> WeightChange:
         rounded_away = record.rounded_away(self._record, self._runner.backend.as_served)
         self._runner.model.parameters.load(tensors)
-        self._adopt(record, self.id.version + 1)
+        self._adopt(record, self.id.version + 1 if number is None else number)
         return WeightChange(self.id, rounded_away)
 
     def _adopt(self, record: WeightRecord, number: int) -> None:

@@ -3,15 +3,18 @@
 import os
 import warnings
 import weakref
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any, Literal, Self, TypeVar, overload
 
+from torch import Tensor
+from torch.nn import Module
 from tqdm.auto import tqdm
 
 from logitd.engine.config import EngineConfig
 from logitd.engine.engine import Engine
+from logitd.engine.weights import WeightSource
 from logitd.errors import EngineError, InvalidRequestError
 from logitd.frontend.dispatch import BlockingDispatcher
 from logitd.frontend.frontend import Frontend
@@ -29,7 +32,10 @@ Params = SamplingParams | Sequence[SamplingParams] | None
 Prompt = str | Sequence[int] | Mapping[str, Any]
 Prompts = Prompt | Sequence[Prompt]
 Conversation = Sequence[Mapping[str, Any]]
+Weights = str | os.PathLike[str] | Module | Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]
 Stream = Generator[RequestOutput, None, None]
+
+_COMPILED = "_orig_mod."  # What torch.compile puts into the names of a model's tensors.
 
 
 class LLM:
@@ -141,9 +147,9 @@ class LLM:
         results = [output for job in jobs for output in job.read()]
         return results[0] if items is None else results
 
-    def update_weights(self, weights: str | os.PathLike[str] | Mapping[str, Any]) -> None:
-        """Take a safetensors folder, or tensors by checkpoint name. Running work ends first; all or nothing changes."""
-        change = self._engine.update_weights(weights if isinstance(weights, Mapping) else Path(weights)).result()
+    def update_weights(self, weights: Weights, *, weight_version: int | None = None) -> None:
+        """Take a safetensors folder, a model, or tensors by name. Running work ends first; all or nothing changes."""
+        change = self._engine.update_weights(_weight_source(weights), version=_version(weight_version)).result()
         if change.warning:
             warnings.warn(change.warning, RuntimeWarning, stacklevel=2)
 
@@ -208,6 +214,23 @@ class LLM:
             for index in progress:
                 if outputs := jobs[index].read():
                     yield _request_output(index, inputs[index], jobs[index], outputs)
+
+
+def _weight_source(weights: Any) -> WeightSource:
+    if isinstance(weights, str | os.PathLike):
+        return Path(weights)
+    try:
+        tensors = weights.state_dict() if isinstance(weights, Module) else dict(weights)
+        return {name.replace(_COMPILED, ""): tensor for name, tensor in tensors.items()}
+    except (AttributeError, TypeError, ValueError):
+        message = "weights must be a folder, a model, a dict of tensors, or pairs of a name and a tensor"
+        raise InvalidRequestError(message, "weights") from None
+
+
+def _version(number: Any) -> int | None:
+    if number is not None and (type(number) is not int or not 0 <= number < 2**63):
+        raise InvalidRequestError("weight_version must be a whole number, from 0 up", "weight_version")
+    return number
 
 
 def _request_output(index: int, given: Any, job: Generation, outputs: list[CompletionOutput]) -> RequestOutput:

@@ -76,6 +76,12 @@ class Gate:
         return ""
 
 
+def check_first_key(scope: Scope, settings: ServerSettings) -> None:
+    """For the routes that change the server."""
+    if settings.api_key and scope["client_key"] != _digest(settings.api_key[0]):
+        raise HttpError(403, "only the server's first API key may change it", code="key_not_allowed")
+
+
 def _digest(key: str) -> str:
     return hashlib.sha256(key.encode()).hexdigest()
 

@@ -2,13 +2,14 @@
 
 import json
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, Literal, NoReturn, Self, TypeVar
 
 import numpy as np
 from pydantic import ConfigDict, Field, model_validator
 
 from logitd.errors import InvalidRequestError
-from logitd.frontend.fields import Messages, Prompts, RequestModel, Text, TokenIds
+from logitd.frontend.fields import Int, Messages, Prompts, RequestModel, Text, TokenIds
 from logitd.frontend.open_params import MOST_FIELDS, Body, OpenModel
 from logitd.frontend.params import ChatOptions, ChatParams, Priority, SamplingParams
 
@@ -95,15 +96,31 @@ class PauseBody(Body):
     )
 
 
-class UpdateWeightsBody(Body):
-    weight_dir: Text = Field(description="a safetensors folder under the folder of --enable-weight-updates")
+class TensorsBody(Body):
+    """It may be a safetensors file instead of JSON. Its fields then come from the query."""
+
+    weight_version: Int | None = Field(None, ge=0, lt=2**63, description="by default one more than the last")
+    _upload: Path | None = None
+
+    @property
+    def upload(self) -> Path | None:
+        return self._upload
+
+
+class UpdateWeightsBody(TensorsBody):
+    weight_dir: Text | None = Field(None, description="a safetensors folder under that of --enable-weight-updates")
 
 
 AnyBody = TypeVar("AnyBody", bound=Body)
 
 
-def parse_body(data: bytes, model: type[AnyBody], query: Mapping[str, str]) -> AnyBody:
+def parse_body(data: bytes | Path, model: type[AnyBody], query: Mapping[str, str]) -> AnyBody:
     """Read a body as JSON, whatever its Content-Type. This takes long for a large one, so call it in a thread."""
+    if isinstance(data, Path):
+        body = parse_body(b"", model, query)
+        assert isinstance(body, TensorsBody)
+        body._upload = data
+        return body
     large = len(data) > _LARGE_BODY
     if large and _count_parts(data) > _MOST_PARTS:
         raise InvalidRequestError(f"the body holds over {_MOST_PARTS:,} lists, objects and strings; send less at once")

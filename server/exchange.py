@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from starlette.responses import Response
@@ -18,6 +19,7 @@ from logitd.server.replies import GenerationReply, Reply
 from logitd.server.report import Report
 from logitd.server.service import Service
 from logitd.server.transport import Transport
+from logitd.server.uploads import Upload
 
 T = TypeVar("T")
 
@@ -40,10 +42,12 @@ Answer = Reply | Pending | dict[str, Any]
 class Exchange(Response):
     """Reads the body, and passes it to `handle` in `pool`."""
 
-    def __init__(self, service: Service, pool: Executor, handle: Callable[[bytes], Answer]) -> None:
+    def __init__(
+        self, service: Service, pool: Executor, handle: Callable[[bytes | Path], Answer], upload: Upload | None = None
+    ) -> None:
         super().__init__()
         self._service = service
-        self._pool, self._handle = pool, handle
+        self._pool, self._handle, self._upload = pool, handle, upload
         self._reply: Reply | None = None
         self._progress = asyncio.Event()
         self._interruption: Exception | None = None
@@ -83,7 +87,7 @@ class Exchange(Response):
         try:
             async with asyncio.timeout(None) as self._deadline:
                 self._service.admission.open(self)
-                prepare = partial(self._prepare, await self._transport.read_body(self._reserve_for_body))
+                prepare = partial(self._prepare, await self._transport.read_body(self._reserve_for_body, self._upload))
                 listener = asyncio.create_task(self._listen())
                 answer = await self._loop.run_in_executor(self._pool, run_cancellable, prepare, self._ended)
                 del prepare
@@ -98,6 +102,8 @@ class Exchange(Response):
             self._ended.set()
             self._service.admission.close(self)
             self._timer.cancel()
+            if self._upload:
+                self._upload.discard()
             if listener:
                 listener.cancel()
             if self._reply:
@@ -118,7 +124,7 @@ class Exchange(Response):
         elif self._reply and not self._reply.job.done and (fault := self._service.fault()):
             self.interrupt(fault)
 
-    def _prepare(self, data: bytes) -> Answer:
+    def _prepare(self, data: bytes | Path) -> Answer:
         answer = self._handle(data)
         if isinstance(answer, Reply):
             self._report.describe(answer)

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 from logitd.encoding.rows import TokenTable
 from logitd.engine.updates import Update
@@ -17,7 +18,7 @@ from logitd.server.failures import HttpError
 from logitd.server.logs import Logs
 from logitd.server.metrics import Metrics
 from logitd.server.pacing import Pacer
-from logitd.server.settings import ServerSettings
+from logitd.server.settings import MIB, ServerSettings
 
 
 class Service:
@@ -30,6 +31,8 @@ class Service:
         self.model_names = settings.served_model_name or [frontend.config.model]
         self.started_at = int(time.time())
         self.table = TokenTable(frontend.tokenizer.token_strings, frontend.tokenizer.token_bytes)
+        # Room for every weight in float64, or for float32 with a tied head spelt out.
+        self.most_uploaded_bytes = 8 * self.engine.weight_count + 16 * MIB
         self.admission = Admission(settings)
         self.pacer = Pacer()
         self.logs = Logs(settings)
@@ -44,7 +47,7 @@ class Service:
         self._watchers: dict[Job, Callable[[float], None]] = {}
         self._loop: asyncio.AbstractEventLoop
 
-    def parse(self, data: bytes, model: type[AnyBody], query: Mapping[str, str]) -> AnyBody:
+    def parse(self, data: bytes | Path, model: type[AnyBody], query: Mapping[str, str]) -> AnyBody:
         body = parse_body(data, model, query)
         self.check_model(body.model)
         return body

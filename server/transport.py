@@ -2,9 +2,10 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import Executor
 from contextlib import suppress
+from pathlib import Path
 
 from starlette.datastructures import Headers
 from starlette.types import Receive, Scope, Send
@@ -12,6 +13,7 @@ from starlette.types import Receive, Scope, Send
 from logitd.encoding.document import Document
 from logitd.server.failures import ClientGoneError, HttpError
 from logitd.server.settings import MIB, ServerSettings
+from logitd.server.uploads import SIGNATURE_BYTES, Upload, is_safetensors
 
 _JSON = [(b"content-type", b"application/json")]
 _EVENTS = [
@@ -32,23 +34,35 @@ class Transport:
     def stalled(self) -> bool:
         return self._blocked_at is not None and time.monotonic() - self._blocked_at > self._settings.client_timeout
 
-    async def read_body(self, on_growth: Callable[[int], None]) -> bytes:
+    async def read_body(self, on_growth: Callable[[int], None], upload: Upload | None = None) -> bytes | Path:
+        """With an `upload`, a body that is a safetensors file is saved there, and its path is returned."""
+        pieces, start = self._pieces(), b""
+        while upload and len(start) < SIGNATURE_BYTES and (piece := await anext(pieces, b"")):
+            start += piece
+        if upload and is_safetensors(start):
+            return await upload.save(start, pieces)
         limit = self._settings.max_body_mib
         declared = int(Headers(scope=self._scope).get("content-length", 0))
-        parts: list[bytes] = []
-        size, more = 0, True
+        parts, size = [start], len(start)
         while max(size, declared) <= limit * MIB:
-            if not more:
-                self._blocked_at = None
+            if not (piece := await anext(pieces, b"")):
                 return b"".join(parts)
+            parts.append(piece)
+            on_growth(size := size + len(piece))
+        raise HttpError(413, f"the body is larger than {limit:g} MiB (--max-body-mib)", code="body_too_large")
+
+    async def _pieces(self) -> AsyncIterator[bytes]:
+        """Of the body. None is empty."""
+        more = True
+        while more:
             self._blocked_at = time.monotonic()
             message = await self._receive()
+            self._blocked_at = None
             if message["type"] == "http.disconnect":
                 raise ClientGoneError
-            parts.append(message.get("body", b""))
-            size, more = size + len(parts[-1]), message.get("more_body", False)
-            on_growth(size)
-        raise HttpError(413, f"the body is larger than {limit:g} MiB (--max-body-mib)", code="body_too_large")
+            more = message.get("more_body", False)
+            if piece := message.get("body"):
+                yield piece
 
     async def wait_for_disconnect(self) -> None:
         while (await self._receive())["type"] != "http.disconnect":

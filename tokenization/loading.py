@@ -39,7 +39,7 @@ def load_tokenizer(folder: Path, *, allow_missing: bool) -> LoadedTokenizer:
     name = next((name for name in _FILES if (folder / name).exists()), None)
     if name is None:
         if not allow_missing:
-            raise StartupError(f"{folder} has no tokenizer; put the model's tokenizer.json there.")
+            raise StartupError(f"{folder} has no tokenizer; put the model's tokenizer.json there, or give --tokenizer.")
         return _prepared(_one_id_per_byte(), {})
     try:
         path = folder / "tokenizer_config.json"

@@ -15,7 +15,7 @@ from logitd.batch.commands.perplexity import Perplexity
 from logitd.batch.commands.requests import Requests
 from logitd.batch.commands.sequences import Sequences
 from logitd.batch.models.base import Model
-from logitd.batch.models.choice import DECISIVE, ModelChoice
+from logitd.batch.models.choice import DECISIVE, DECISIVE_IF_SET, ModelChoice
 from logitd.batch.reading.source import Source
 from logitd.batch.records import Record, Row, to_json
 from logitd.batch.scorer import Scorer, joint_fingerprint
@@ -118,8 +118,8 @@ def _identity(scorer: Scorer, choices: Sequence[ModelChoice], models: Sequence[M
     identity = b""
     for index, choice in enumerate(choices):
         config = choice.config.model_copy(update={"model": models[index].name}) if choice.url else choice.config
-        omitted = set() if config.quantization else {"quantization"}
-        identity += config.model_dump_json(include=DECISIVE - omitted).encode()
+        given = {name for name in DECISIVE_IF_SET if getattr(config, name)}
+        identity += config.model_dump_json(include=DECISIVE | given).encode()
     if settings := scorer.command.identity(models):
         identity += to_json(settings)
     if scorer.form is parquet.Writer and not scorer.layout.requests:  # All parts must have one schema.

@@ -8,6 +8,7 @@ import numpy as np
 
 from logitd.engine.config import EngineConfig
 from logitd.engine.engine import Engine
+from logitd.engine.models.checkpoint import locate
 from logitd.engine.request import Request, Sampling, SequenceInput
 from logitd.engine.scores import ScoreSpec
 from logitd.engine.updates import WeightsId
@@ -45,7 +46,7 @@ class Frontend:
         self.config = config
         self.limits = limits or Limits()
         self.tokenizer = ChatTokenizer(
-            engine.folder,
+            locate(config.tokenizer, None, weights=False) if config.tokenizer else engine.folder,
             engine.vocab_size,
             chat_template=_template_text(config.chat_template),
             trust_special_tokens=config.trust_special_tokens,

@@ -9,9 +9,11 @@ from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
 from logitd.frontend.open_params import Body
-from logitd.server.bodies import AnyBody, StreamableBody
+from logitd.server.access import check_first_key
+from logitd.server.bodies import AnyBody, StreamableBody, TensorsBody
 from logitd.server.exchange import Answer, Exchange
 from logitd.server.service import Service
+from logitd.server.uploads import Upload
 
 Handler = Callable[[AnyBody], Answer]
 
@@ -27,16 +29,25 @@ class Router:
     def post(
         self, path: str, body: type[AnyBody], reply: type[BaseModel], *, control: bool = False
     ) -> Callable[[Handler[AnyBody]], Handler[AnyBody]]:
-        """Its handler runs in a thread. A `control` route has threads of its own, and reads the query too."""
-        service = self.service
+        """Its handler runs in a thread.
+
+        A `control` route changes the server. It has threads of its own, and reads the query too.
+        """
+        service, takes_file = self.service, issubclass(body, TensorsBody)
 
         def add(handle: Handler[AnyBody]) -> Handler[AnyBody]:
             async def endpoint(request: Request) -> Response:
-                pool, query = (service.controllers, request.query_params) if control else (service.readers, {})
-                return Exchange(service, pool, lambda data: handle(service.parse(data, body, query)))
+                if not control:
+                    return Exchange(service, service.readers, lambda data: handle(service.parse(data, body, {})))
+                check_first_key(request.scope, service.settings)
+                pool, query = service.controllers, request.query_params
+                upload = Upload(service.most_uploaded_bytes, pool) if takes_file else None
+                return Exchange(service, pool, lambda data: handle(service.parse(data, body, query)), upload)
 
             events: dict[str, Any] = {"text/event-stream": {}} if issubclass(body, StreamableBody) else {}
-            schema = {"$ref": _REFERENCE.format(model=body.__name__)}
+            content: dict[str, Any] = {"application/json": {"schema": {"$ref": _REFERENCE.format(model=body.__name__)}}}
+            if takes_file:
+                content["application/octet-stream"] = {"schema": {"type": "string", "format": "binary"}}
             required = not control or any(field.is_required() for field in body.model_fields.values())
             self._bodies.append(body)
             self.app.post(
@@ -44,9 +55,7 @@ class Router:
                 name=handle.__name__,
                 description=handle.__doc__,
                 responses={200: {"model": reply, "content": events}},
-                openapi_extra={
-                    "requestBody": {"required": required, "content": {"application/json": {"schema": schema}}}
-                },
+                openapi_extra={"requestBody": {"required": required, "content": content}},
             )(endpoint)
             return handle
 

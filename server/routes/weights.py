@@ -10,7 +10,7 @@ from logitd.engine.weights import WeightChange
 from logitd.errors import InvalidRequestError
 from logitd.frontend.open_params import Body
 from logitd.server import schemas
-from logitd.server.bodies import PauseBody, UpdateWeightsBody
+from logitd.server.bodies import PauseBody, TensorsBody, UpdateWeightsBody
 from logitd.server.exchange import Pending
 from logitd.server.routes.router import Router
 
@@ -19,9 +19,24 @@ logger = logging.getLogger(__name__)
 WEIGHT_PATHS = ("/pause", "/update_weights", "/resume", "/reset_prefix_cache")
 
 
+def folder_of(body: TensorsBody, field: str, root: Path) -> Path:
+    """Where the tensors are: in the body, or in the folder that a field names."""
+    if (name := getattr(body, field)) is None and body.upload:
+        return body.upload.parent
+    if name is None or body.upload:
+        raise InvalidRequestError(f"send either {field}, or a safetensors file as the body", field)
+    try:
+        folder = (root / name).resolve(strict=True)
+    except (OSError, ValueError, RuntimeError):
+        folder = None
+    # One message for both, so that a caller learns nothing about files outside the folder.
+    if not folder or not folder.is_relative_to(root.resolve()) or not folder.is_dir():
+        raise InvalidRequestError(f"{field} must be an existing folder under that of --enable-weight-updates", field)
+    return Path(folder)
+
+
 def add_weight_routes(router: Router, root: Path) -> None:
     engine = router.service.engine
-    root = root.resolve()
 
     def state(status: str, weights: WeightsId) -> dict[str, Any]:
         fingerprint = router.service.frontend.fingerprint(weights)
@@ -40,16 +55,8 @@ def add_weight_routes(router: Router, root: Path) -> None:
     @router.post("/update_weights", UpdateWeightsBody, schemas.WeightUpdate, control=True)
     def update_weights(body: UpdateWeightsBody) -> Pending:
         """Load a checkpoint, whole or not at all."""
-        try:
-            folder = (root / body.weight_dir).resolve(strict=True)
-        except (OSError, ValueError, RuntimeError):
-            folder = None
-        # One message for both, so that a caller learns nothing about files outside the folder.
-        if not folder or not folder.is_relative_to(root) or not folder.is_dir():
-            raise InvalidRequestError(
-                "weight_dir must be an existing folder under that of --enable-weight-updates", "weight_dir"
-            )
-        return Pending(engine.update_weights(folder), updated)
+        folder = folder_of(body, "weight_dir", root)
+        return Pending(engine.update_weights(folder, version=body.weight_version), updated)
 
     @router.post("/resume", Body, schemas.WeightState, control=True)
     def resume(body: Body) -> Pending:

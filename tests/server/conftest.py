@@ -71,7 +71,8 @@ def checkpoints(tmp_path_factory):
 def guarded(checkpoints):
     """The small model behind two keys and tight limits, with weight updates, planted faults and no request logs."""
     flags = (
-        *("--api-key", "second-key", "--allowed-origins", "https://app.example", "--served-model-name", "small"),
+        *("--api-key", "first-key", "--api-key", "second-key"),
+        *("--allowed-origins", "https://app.example", "--served-model-name", "small"),
         *("--max-body-mib", 1, "--max-queued-requests", 3, "--max-result-memory-mib", 24, "--client-timeout", 1),
         *("--enable-weight-updates", checkpoints),
     )

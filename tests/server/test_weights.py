@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from logitd.server.routes.weights import WEIGHT_PATHS
 from tests.support.models import reference_logprobs
 from tests.support.server import reply_on, wait_until
 
@@ -55,6 +56,36 @@ def test_pausing_a_running_request(trained, mode):
         old, new = only["weight_versions"]
         assert only["finish_reason"] == "length" and old == {"first_token": 0, "version": version - 1}
         assert new["version"] == version and 0 < new["first_token"] < 1000
+
+
+def test_weights_in_the_body_equal_those_from_a_folder(trained, checkpoints):
+    from_folder = trained.post("/update_weights", weight_dir="1"), score(trained)
+    trained.post("/update_weights", weight_dir="0")
+    data = (checkpoints / "1/model.safetensors").read_bytes()
+    pieces = iter([data[:3], data[3:7], data[7:100_000], data[100_000:]])
+    updated = trained.http.post("/update_weights?weight_version=41", content=pieces).json()
+    assert (updated, score(trained)) == (from_folder[0] | {"weight_version": 41}, from_folder[1])
+    assert trained.post("/update_weights", weight_dir="1")["weight_version"] == 42
+
+
+def test_a_bad_file_in_the_body_changes_nothing(guarded, checkpoints):
+    before, data = score(guarded), (checkpoints / "1/model.safetensors").read_bytes()
+    for query, content, status in [
+        ("", data[:-1], 400),
+        ("", data[:9], 400),
+        ("", b"", 400),
+        ("?weight_dir=1", data, 400),
+        ("?weight_version=-1", data, 400),
+        ("", data + bytes(20 << 20), 413),
+    ]:
+        assert guarded.http.post(f"/update_weights{query}", content=content).status_code == status
+    assert score(guarded) == before
+
+
+@pytest.mark.parametrize("path", WEIGHT_PATHS)
+def test_only_the_first_key_changes_the_server(guarded, path):
+    reply = guarded.http.post(path, json={"weight_dir": "1"}, headers={"authorization": "Bearer second-key"})
+    assert (reply.status_code, reply.json()["error"]["code"]) == (403, "key_not_allowed")
 
 
 def test_resetting_the_prefix_cache(guarded):

@@ -8,7 +8,8 @@ from logitd.errors import StartupError
 from logitd.frontend.limits import Limits
 
 # The engine's settings that change a result. The others may differ between a run and its resumption.
-DECISIVE = {"model", "revision", "load_format", "dtype", "quantization", "chat_template", "trust_special_tokens"}
+DECISIVE = {"model", "revision", "load_format", "dtype", "chat_template", "trust_special_tokens"}
+DECISIVE_IF_SET = {"quantization", "tokenizer"}
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,9 @@ class ModelChoice:
     @property
     def title(self) -> str:
         flags = (
-            f"--{name.replace('_', '-')} {getattr(self.config, name)}" for name in self._flags() if name in DECISIVE
+            f"--{name.replace('_', '-')} {getattr(self.config, name)}"
+            for name in self._flags()
+            if name in DECISIVE | DECISIVE_IF_SET
         )
         return self.url.rpartition("@")[2] if self.url else " ".join([self.config.model, *flags])
 
