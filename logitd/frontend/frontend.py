@@ -73,6 +73,9 @@ class Frontend:
         length = self.inputs.length(field, params, self._defaults.get("max_tokens", default_max_tokens) or 0)
         batch = self.inputs.prompts(prompts, length, start=params.add_special_tokens is not False, echo=params.echo)
         rules = self._rule_maker.completion(_output_format(params), self._stop_ids(params))
+        if params.thinking_token_budget >= 0:
+            turns = [self.tokenizer.chat.turn_in(text, text) for text in (prompt.text for prompt in batch)]
+            rules = self._rule_maker.with_budget(rules, params.thinking_token_budget, turns, None)
         return self._generation(batch, params, rules, default_max_tokens)
 
     def chat(
@@ -99,6 +102,8 @@ class Frontend:
             turn = self.tokenizer.chat.turn_in(prompt.text)
         stop_ids = self._stop_ids(params, self.tokenizer.end_of_turn_id, self.tokenizer.end_of_call_id)
         rules = self._rule_maker.chat(turn, _output_format(params), tools, stop_ids)
+        if params.thinking_token_budget >= 0:
+            rules = self._rule_maker.with_budget(rules, params.thinking_token_budget, [turn], tools)
         return self._generation([prompt], params, rules, None)
 
     def score(self, params: ScoreParams) -> Scoring:
@@ -175,7 +180,7 @@ class Frontend:
             bad_words=bad_words,
             min_tokens=min(params.min_tokens, self.engine.max_model_len),
             stop_ids=stop_ids,
-            new_constraint=rules.new_constraint,
+            new_constraint=rules.constraint_maker,
             new_stop_hook=text.new_stop_matcher if params.stop else None,
         )
 

@@ -57,6 +57,7 @@ class GenerationParams(CommonOptions):
     best_of: Int | None = Field(default=None, ge=1, description="no more than n")
     max_tokens: Int | None = Field(default=None, ge=0)
     min_tokens: Int = Field(default=0, ge=0)
+    thinking_token_budget: Int = Field(default=-1, ge=-1, description="the most tokens of reasoning; -1 is no limit")
     truncate_prompt_tokens: Int | None = Field(
         default=None, ge=-1, description="keep k tokens; -1 keeps what fits beside max_tokens"
     )

@@ -17,7 +17,6 @@ UNSUPPORTED: dict[str, Any] = {
     **dict.fromkeys(["extra_args", "use_beam_search", "vllm_xargs", "watermarking"]),
     **dict.fromkeys(["guided_whitespace_pattern", "structural_tag"]),
     **dict.fromkeys(["reasoning_ended", "reasoning_max_tokens", "reasoning_parser_kwargs", "response_max_tokens"]),
-    "thinking_token_budget": -1,
     "verbosity": "medium",
     # What the reply holds.
     **dict.fromkeys(["prompt_logprob_start", "prompt_logprob_token_ids", "return_prompt_text"]),

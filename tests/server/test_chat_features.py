@@ -183,6 +183,24 @@ def test_reasoning_comes_before_a_format_or_a_call(thinker):
     assert (content, name, reason) == ("", "weather", "tool_calls")
 
 
+@pytest.mark.parametrize("budget", [0, 1, 5])
+def test_a_budget_ends_the_reasoning_and_changes_nothing_before(thinker, budget):
+    closer, letters = pieces_tokenizer().added_ids["</think>"], map(pieces_tokenizer().token_strings.index, "abc")
+    options = {"chat_template_kwargs": {"enable_thinking": True}, "max_tokens": 12, "seed": 1, "return_token_ids": True}
+    options["logit_bias"] = dict.fromkeys(letters, 100)
+    free = thinker.chat("Hi", **options)
+    [choice] = thinker.chat("Hi", thinking_token_budget=budget, **options)["choices"]
+    assert choice["token_ids"][: budget + 1] == [*free["choices"][0]["token_ids"][:budget], closer]
+    assert (len(choice["message"].get("reasoning", "")), len(choice["message"]["content"])) == (budget, 11 - budget)
+
+    params = {name: options[name] for name in ("max_tokens", "seed", "logit_bias")} | {"thinking_token_budget": budget}
+    by_ids = thinker.post("/inference/v1/generate", token_ids=free["prompt_token_ids"], sampling_params=params)
+    assert by_ids["choices"][0]["token_ids"] == choice["token_ids"]
+    [bound] = thinker.chat("Hi", thinking_token_budget=budget, guided_choice=["yes", "no"], **options)["choices"]
+    assert bound["token_ids"][: budget + 1] == choice["token_ids"][: budget + 1]
+    assert bound["message"]["content"] in ("yes", "no")
+
+
 def test_reasoning_that_is_cut_off_is_not_content(thinker):
     options = {"max_tokens": 3, "allowed_token_ids": [pieces_tokenizer().token_strings.index("a")]}
     assert both_ways(thinker, chat_template_kwargs={"enable_thinking": True}, **options)[:2] == ("aaa", "")

@@ -1,10 +1,12 @@
 """Decides, for one request, which grammar binds the reply and how its text is split."""
 
+import re
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from logitd.errors import InvalidRequestError
+from logitd.tokenization.chat.budget import Budget, BudgetConstraint
 from logitd.tokenization.chat.channels import ChannelParser, channel_grammar, open_header
 from logitd.tokenization.chat.constraint import GrammarCompiler, GrammarConstraint
 from logitd.tokenization.chat.formats import OutputFormat
@@ -21,6 +23,12 @@ class ReplyRules:
     keep: frozenset[int]  # Special tokens that the parser must see.
     new_constraint: Callable[[], GrammarConstraint] | None  # Makes one for each sequence.
     parser: Callable[[], ReplyParser | None]  # Makes one for each choice; None where all text is content.
+    budget: Callable[[GrammarConstraint | None], BudgetConstraint] | None = None  # Wraps a sequence's grammar.
+
+    @property
+    def constraint_maker(self) -> Callable[[], GrammarConstraint | BudgetConstraint] | None:
+        budget, grammar = self.budget, self.new_constraint
+        return (lambda: budget(grammar() if grammar else None)) if budget else grammar
 
 
 class RuleMaker:
@@ -58,6 +66,35 @@ class RuleMaker:
             partial(ReplyParser, thinking, form if tools else None, tools),
             lambda writer, answer: writer.reply(thinking, answer, form, tools),
         )
+
+    def with_budget(self, rules: ReplyRules, tokens: int, turns: list[str], tools: Tools | None) -> ReplyRules:
+        """`turns` has what each prompt holds of its reply."""
+        budget, *others = (self._budget(tokens, turn, tools) for turn in turns)
+        if any(other != budget for other in others):
+            message = "with thinking_token_budget, all prompts must leave their reasoning open, or closed, or unbegun"
+            raise InvalidRequestError(message, "thinking_token_budget")
+        return (
+            replace(rules, budget=partial(BudgetConstraint, budget, self._tokenizer.token_bytes)) if budget else rules
+        )
+
+    def _budget(self, tokens: int, turn: str, tools: Tools | None) -> Budget | None:
+        """None if the prompt has ended the reasoning."""
+        template = self._tokenizer.chat.choose(tools.definitions if tools else None)
+
+        def ids(text: str) -> list[int]:
+            return self._tokenizer.mid_text.encode([text])[0][0]
+
+        if template and template.has_channels:
+            begun, opener = "analysis" in (open_header(turn) or ""), rb"<\|channel\|>analysis<\|message\|>"
+            closing = "<|end|><|start|>assistant" + ("" if tools else "<|channel|>final<|message|>")
+            return Budget(tokens, begun, re.compile(opener), False, b"<|end|>", ids(closing))
+        if not (template and template.thinking):
+            message = "thinking_token_budget needs a chat template that marks reasoning, and this model's does not"
+            raise InvalidRequestError(message, "thinking_token_budget")
+        if not (thinking := template.thinking.after(turn)) or thinking.ended:
+            return None
+        opener = rb"\A\s*" + re.escape(thinking.opener.encode())
+        return Budget(tokens, thinking.begun, re.compile(opener), True, thinking.closer.encode(), ids(thinking.closer))
 
     def _rules(
         self,

@@ -107,10 +107,10 @@ class ChatTemplates:
         text = template.render(conversation, tools, **options)
         return ChatPrompt(Rendering(text, template, conversation, tools, options), encoder)
 
-    def turn_in(self, prompt: str) -> str:
+    def turn_in(self, prompt: str, without_header: str = "") -> str:
         """`ChatPrompt.turn`, for a prompt that the caller has rendered."""
         header = self.plain.header if self.plain else ""
-        return prompt.rpartition(header)[2] if header and header in prompt else ""
+        return prompt.rpartition(header)[2] if header and header in prompt else without_header
 
     def _with_tools(self, messages: list[Message], tools: Tools, for_reply: bool) -> tuple[list[Message], Tools]:
         if tools or any("tool_calls" in message or message["role"] == "tool" for message in messages):
