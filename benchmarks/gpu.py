@@ -22,8 +22,9 @@ from pathlib import Path
 import torch
 
 from benchmarks.gpu_clients import Servers, rival_rate
-from benchmarks.gpu_probes import measure_ceilings, median_step_seconds, time_matmuls
+from benchmarks.gpu_probes import median_step_seconds, time_matmuls
 from benchmarks.gpu_workloads import LLAMA_8B, QWEN_06B, STREAMING, WEIGHTLESS, WORKLOADS
+from logitd.check.ceilings import measure_ceilings
 
 ROOT = Path(__file__).parents[1]
 TEST_SECONDS = 90
@@ -47,7 +48,7 @@ class Run:
 
     @cached_property
     def ceilings(self):
-        return measure_ceilings(self.device, size=128 if self.tiny else 8192)
+        return measure_ceilings(torch.device(self.device), torch.bfloat16, size=128 if self.tiny else 8192)
 
     def card(self):
         bytes_per_second, flops = self.ceilings
@@ -76,7 +77,7 @@ class Run:
     def matmul(self, model):
         self.servers.close()
         row_counts = (1, 16) if self.tiny else (1, 16, 64, 256, 1024, 8192)
-        costs = time_matmuls(WEIGHTLESS if self.tiny else model, row_counts, self.device)
+        costs = time_matmuls(WEIGHTLESS if self.tiny else model, row_counts, torch.device(self.device))
         return {f"% cost at {rows} rows": 100 * cost for rows, cost in costs.items()} | {"target % cost": 10}
 
     def rival(self, name):

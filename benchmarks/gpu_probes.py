@@ -1,9 +1,8 @@
-"""Timings taken below the server: the card's ceilings, the matmul kernel, and the host's work in one step."""
+"""Timings taken below the server: the matmul kernel, and the host's work in one step."""
 
 import statistics
 import threading
 import time
-import timeit
 from contextlib import closing
 from functools import partial
 from itertools import pairwise
@@ -13,29 +12,14 @@ import torch
 from torch.nn.functional import linear, silu
 
 from benchmarks.gpu_workloads import matrices, write_model
-
-
-def seconds_per_call(call, device):
-    if device == "cpu":
-        return min(timeit.repeat(call, number=1, repeat=3))
-    from triton.testing import do_bench_cudagraph
-
-    return do_bench_cudagraph(call, rep=50, return_mode="median") / 1000
-
-
-def measure_ceilings(device, size):
-    """Bytes per second of a large copy, and FLOP/s of the vendor's matmul. Zeros would flatter the second."""
-    source, target = torch.randn(2, 8, size, size, dtype=torch.bfloat16, device=device)
-    copy = seconds_per_call(lambda: target.copy_(source), device)
-    product = seconds_per_call(lambda: torch.mm(source[0], source[1], out=target[0]), device)
-    return 2 * source.nbytes / copy, 2 * size**3 / product
+from logitd.check.ceilings import seconds_per_call
 
 
 def time_matmuls(model, row_counts, device):
     """By row count, what a layer's matmuls cost over the vendor's, to which torch adds the activation and the sums."""
     from logitd.engine.startup import tuned_backend
 
-    backend = tuned_backend(torch.device(device), torch.bfloat16)
+    backend = tuned_backend(device, torch.bfloat16)
     random = partial(torch.randn, dtype=torch.bfloat16, device=device)
     layers = []
     for _ in range(4):  # Together they outgrow the L2 cache, as a whole model does.

@@ -12,6 +12,7 @@ from pydantic.fields import FieldInfo
 
 from logitd.batch.models.choice import ModelChoice
 from logitd.batch.settings import ClassifySettings, CompareSettings, FileSettings, PerplexitySettings, ScoreSettings
+from logitd.check.settings import CheckSettings
 from logitd.engine.config import EngineConfig
 from logitd.errors import LogitdError, StartupError
 from logitd.frontend.limits import Limits
@@ -46,7 +47,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         if evaluates:
             return _evaluate(vars(namespace), others)
-        return (_serve if namespace.command == "serve" else _process_file)(vars(namespace))
+        return {"serve": _serve, "check": _check}.get(namespace.command, _process_file)(vars(namespace))
     except LogitdError as error:
         print("logitd:", *str(error).splitlines(), file=sys.stderr)
         return 1
@@ -72,6 +73,12 @@ def build_parser() -> argparse.ArgumentParser:
     command.add_argument("given_model", nargs="?", metavar="MODEL", help="the same as --model")
     _add_flags(command, "serve", ServerSettings)
     _add_engine_flags(command)
+
+    command = add_command("check", "MODEL", "test that a model is right on this device, and time it")
+    command.add_argument("model", metavar="MODEL", help="a hub name or a folder")
+    command.add_argument("--json", action="store_true", help="print the report as one JSON object")
+    _add_flags(command, "check", CheckSettings)
+    _add_flags(command, "model and engine", EngineConfig, "model")
 
     for name, (settings, usage, about) in _FILE_COMMANDS.items():
         command = add_command(name, usage, about)
@@ -108,6 +115,13 @@ def _serve(arguments: Arguments) -> int:
     from logitd.server.run import serve
 
     return serve(settings, config, limits)
+
+
+def _check(arguments: Arguments) -> int:
+    config, settings = _read(EngineConfig, arguments), _read(CheckSettings, arguments)
+    from logitd.check.run import run_check
+
+    return run_check(config, settings, as_json=arguments["json"])
 
 
 def _evaluate(arguments: Arguments, harness_flags: list[str]) -> int:
