@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 
 from logitd.engine.scores import ScoreSpec
 
+DEFAULT_ADAPTER = "default"  # It is for requests that name no model. While none has this name, the base model is.
+
 
 @dataclass(frozen=True, slots=True, eq=False)
 class PromptIds:
@@ -96,6 +98,7 @@ class Request:
     sampling: Sampling = field(default_factory=Sampling)
     scores: ScoreSpec | None = None  # Of generated tokens.
     selected_ids: NDArray[np.int32] | None = None  # [scores.selected]
+    adapter: str | None = None  # Its name when the request is admitted. None is the base model.
     cache_salt: str = ""  # Only requests with equal salts share cached work.
     client: str = ""  # Clients get equal shares of the engine.
     priority: int = 0  # Among one client's requests, lower goes first.

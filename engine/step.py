@@ -82,6 +82,7 @@ class Step:
     chunk_tokens: Ints
     head: list[HeadRows]
     guessing_chunks: int = 0  # So many of the last chunks go on with a reply, and their ends may be taken back.
+    adapters: Ints | int = 0  # Of each of `rows`, or of all. 0 is the base model.
 
 
 StepResult = list[HeadResult]  # One for each of `Step.head`.

@@ -14,6 +14,16 @@ class WeightsId(NamedTuple):
     fingerprint: str  # Of all that decides the engine's bits.
 
 
+@dataclass(eq=False)
+class Adapter:
+    """One load of a LoRA adapter."""
+
+    index: int  # On the device, from 1. Another may take it later.
+    serial: int  # No other ever has it.
+    digest: str
+    weights: WeightsId  # It follows the base model's.
+
+
 class Opening(NamedTuple):
     """What is known of a sequence once its prompt has run."""
 

@@ -21,7 +21,7 @@ from logitd.engine.scheduling.speculation import Draft, Guesser, Speculation
 from logitd.engine.scheduling.step_builder import Ledger, StepBuilder
 from logitd.engine.scores import ScoreSpec
 from logitd.engine.step import HeadResult, Step, StepResult
-from logitd.engine.updates import EngineStats, FinishReason, Update, WeightsId
+from logitd.engine.updates import Adapter, EngineStats, FinishReason, Update, WeightsId
 from logitd.errors import LogitdError
 
 logger = logging.getLogger(__name__)
@@ -73,10 +73,11 @@ class Scheduler:
         updates, self._updates = self._updates, []
         return updates
 
-    def add(self, request: Request) -> None:
+    def add(self, request: Request, adapter: Adapter | None = None) -> None:
         # Without prefix caching, only the sequences of one request share their work.
         private = "" if self._private_roots is None else f"{next(self._private_roots)} "
-        active = ActiveRequest(request, root_of(private + request.cache_salt), self.capacity.vocab_size)
+        root = root_of(f"{adapter.serial if adapter else 0} {private}{request.cache_salt}")
+        active = ActiveRequest(request, root, self.capacity.vocab_size, adapter)
         self.requests[request] = active
         self._unfinished += len(request.sequences)
         self._policy.add(active, self._work(active))
@@ -161,7 +162,7 @@ class Scheduler:
             updates = len(self._updates)
             self.end(active.request, "abort")
             del self._updates[updates:]
-            self.add(active.request)
+            self.add(active.request, active.adapter)
 
     def stop_guessing(self) -> None:
         """This lets go of any draft model."""
@@ -332,7 +333,8 @@ class Scheduler:
         active, opening = sequence.owner, None
         if len(sequence.output) == (token_id is not None):
             opening = sequence.opening(whole=reason not in ("abort", "error"))
-        update = Update(active.request, sequence.index, self._weights, opening, token_id, row, reason, cause)
+        weights = active.adapter.weights if active.adapter else self._weights
+        update = Update(active.request, sequence.index, weights, opening, token_id, row, reason, cause)
         (active.held if active.scores_only else self._updates).append(update)
         if reason:
             self._finish(sequence)

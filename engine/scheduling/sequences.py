@@ -15,7 +15,7 @@ from logitd.engine.cache.slot_tables import Seat
 from logitd.engine.logit_edits import RequestEdits, SequenceEdits, edits_logits
 from logitd.engine.request import Request, SequenceInput, StopHook
 from logitd.engine.scores import ScoreRows, blank
-from logitd.engine.updates import FinishReason, Opening, Update
+from logitd.engine.updates import Adapter, FinishReason, Opening, Update
 
 
 class Status(Enum):
@@ -27,8 +27,9 @@ class Status(Enum):
 
 
 class ActiveRequest:
-    def __init__(self, request: Request, root: int, vocab_size: int) -> None:
+    def __init__(self, request: Request, root: int, vocab_size: int, adapter: Adapter | None = None) -> None:
         self.request = request
+        self.adapter = adapter
         self.root = root
         self._vocab_size = vocab_size
         # Where each context lies in the prefix tree, so that it is matched once however many sequences share it.

@@ -33,13 +33,15 @@ class Ledger:
 
 
 class SeatControls:
-    """Each seat's sampling settings."""
+    """Each seat's sampling settings and adapter."""
 
     def __init__(self, seats: int) -> None:
+        self.adapters = np.zeros(seats, np.int32)
         self._settings = np.zeros(seats, "f4, f4, i4, f4, u8")
 
     def set(self, seat: Seat, sequence: Sequence) -> None:
-        sampling = sequence.owner.request.sampling
+        sampling, adapter = sequence.owner.request.sampling, sequence.owner.adapter
+        self.adapters[seat.index] = adapter.index if adapter else 0
         top_k = min(sampling.top_k, 2**31 - 1)
         self._settings[seat.index] = (sampling.temperature, sampling.min_p, top_k, sampling.top_p, sequence.noise_key)
 
@@ -149,14 +151,16 @@ class StepBuilder:
             owners = [sequence for sequence, draft, _ in entries for _ in draft.places.slots]
             ledger.checked.append((len(head), [(sequence, draft.tokens) for sequence, draft, _ in entries]))
             head.append(_draws(places, owners, [row for *_, edits in entries for row in edits], controls))
+        rows = _joined([self._decode, *(places for places, _ in self._chunks)])
         return Step(
             reused=_joined(self._reused),
-            rows=_joined([self._decode, *(places for places, _ in self._chunks)]),
+            rows=rows,
             decode_rows=len(self._decode.slots),
             chunk_sizes=[len(tokens) for _, tokens in self._chunks],
             chunk_tokens=np.fromiter(chain.from_iterable(tokens for _, tokens in self._chunks), np.int32),
             head=head,
             guessing_chunks=sum(map(len, self._checking.values())),
+            adapters=controls.adapters[rows.seats],
         )
 
     def _score_prompt(self, sequence: Sequence, seat: Seat) -> int:
