@@ -18,6 +18,10 @@ class EngineConfig(BaseModel):
         "auto", description="the weights' type; auto keeps the checkpoint's, float32 is reference precision"
     )
     quantization: Literal["int8"] | None = Field(None, description="convert the weights at load; it costs accuracy")
+    tensor_parallel_size: int = Field(1, ge=1, description="split the model over N devices; results stay the same")
+    tensor_parallel_timeout: float = Field(
+        120, ge=2, le=1e6, description="seconds that one of those may be silent, or a step may take, before all stop"
+    )
 
     max_model_len: int | None = Field(None, ge=1, description="the longest context; by default the model's")
     max_num_seqs: int | None = Field(None, ge=1, description="sequences that run at once")

@@ -18,6 +18,8 @@ import torch
 
 from logitd.engine.config import EngineConfig
 from logitd.engine.models.checkpoint import locate
+from logitd.engine.models.group import ALONE
+from logitd.engine.parallel.leader import Leader
 from logitd.engine.request import Request
 from logitd.engine.scheduling.scheduler import Scheduler
 from logitd.engine.scheduling.step_builder import Ledger
@@ -25,7 +27,7 @@ from logitd.engine.startup import BackendFactory, exercise, start, tuned_backend
 from logitd.engine.step import StepResult
 from logitd.engine.updates import EngineStats, Update, WeightsId
 from logitd.engine.weights import WeightChange, WeightSource
-from logitd.errors import EngineError, LogitdError
+from logitd.errors import EngineError, LogitdError, StartupError
 
 logger = logging.getLogger(__name__)
 
@@ -48,6 +50,7 @@ class Engine:
         self.folder = locate(config.model, config.revision, weights=config.load_format != "dummy")
         self.failure: Exception | None = None
         self._backend_factory = backend_factory
+        self._group = ALONE
         self._process = os.getpid()
         self._inbox: SimpleQueue[Action] = SimpleQueue()
         self._inbox_lock = threading.Lock()  # Nothing may enter the inbox once the thread has emptied it for good.
@@ -190,20 +193,25 @@ class Engine:
                     with self._inbox_lock:
                         self._loading = False
             except BaseException as error:
-                ready.set_exception(error)
+                self._group.close()
+                ready.set_exception(StartupError(str(error)) if isinstance(error, EngineError) else error)
                 return
             ready.set_result(None)
             try:
                 while not self._stopped:
                     self._turn()
             except Exception as error:
-                logger.critical("The engine has stopped.", exc_info=error)
+                trace = None if isinstance(error, LogitdError) else error
+                logger.critical("The engine has stopped: %s", error, exc_info=trace)
                 self.failure = error
             finally:
                 self._shut_down()
 
     def _load(self) -> None:
-        started = start(self.config, self.folder, self._backend_factory)
+        if self.config.tensor_parallel_size > 1:
+            wake = partial(self._inbox.put, lambda: None)
+            self._group = Leader(self.config, self.folder, self._backend_factory, wake)
+        started = start(self.config, self.folder, self._backend_factory, self._group)
         self._runner, self._served, capacity, speculation, self._drafter = started
         self.weights, self.weight_count = self._served.id, self._runner.model.spec.weight_count
         self.vocab_size, self.max_model_len = capacity.vocab_size, capacity.max_model_len
@@ -220,6 +228,7 @@ class Engine:
             self._inbox.get()()
         while not (self._inbox.empty() or self._stopped):
             self._inbox.get()()
+        self._group.check()
         self._admit()
         self._step_began = time.monotonic()
         stepped = self._step()
@@ -258,6 +267,7 @@ class Engine:
                 result = in_flight[0][1]()
                 scheduler.commit(in_flight.popleft()[0], result)
         except Exception as error:
+            self._group.check()
             trace = None if isinstance(error, LogitdError) else error
             logger.error("A step failed (%s); its requests are tried again one at a time.", error, exc_info=trace)
             failed = [ledger for ledger, _ in in_flight] + ([scheduled.ledger] if scheduled else [])
@@ -306,6 +316,7 @@ class Engine:
         self._when_quiet.clear()
         self._scheduler.stop_guessing()
         del self._runner, self._served, self._drafter
+        self._group.close()
 
     def _stop_error(self) -> EngineError:
-        return EngineError("The engine has failed." if self.failure else "The engine is closed.")
+        return EngineError(f"The engine has failed: {self.failure}" if self.failure else "The engine is closed.")

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from logitd.engine.backends.base import Backend
+from logitd.engine.backends.base import ARITHMETIC_VERSION, Backend
 from logitd.engine.backends.layers import Attention, Delta
 from logitd.engine.backends.quantization import INT8
 from logitd.engine.cache.windows import pinned_positions
@@ -18,8 +18,10 @@ from logitd.engine.key_offsets import measure_key_offsets
 from logitd.engine.models.checkpoint import locate
 from logitd.engine.models.decoder import Decoder
 from logitd.engine.models.families import describe
+from logitd.engine.models.group import ALONE, Group
 from logitd.engine.models.loading import load_model, read_config, weight_dtype
 from logitd.engine.models.spec import Experts, Spec
+from logitd.engine.models.splitting import possible_sizes
 from logitd.engine.progress import Progress
 from logitd.engine.recurrent_runner import RecurrentRunner
 from logitd.engine.runner import Room, Runner
@@ -59,24 +61,31 @@ class Started(NamedTuple):
     drafter: Drafter | None
 
 
-def start(settings: EngineConfig, folder: Path, backend_factory: BackendFactory) -> Started:
+def start(settings: EngineConfig, folder: Path, backend_factory: BackendFactory, group: Group = ALONE) -> Started:
+    """Every process of the group runs this."""
     config = read_config(folder, settings.model)
     spec = describe(config, settings.model)
+    if group.size not in (sizes := possible_sizes(spec)):
+        raise StartupError(
+            f"The heads of {settings.model} cannot be shared equally among {group.size} processes. "
+            f"--tensor-parallel-size can be {', '.join(map(str, sizes))}."
+        )
     backend = backend_factory(_device(settings.device), weight_dtype(settings, config))
     backend.quantization = INT8 if settings.quantization else None
+    _join(group, backend, config_file := (folder / "config.json").read_bytes())
     seats = settings.max_num_seqs or backend.default_sequences
     rows = settings.max_num_batched_tokens or backend.default_batched_tokens
     try:
         backend.settle()
-        model, record = load_model(settings, spec, folder, backend, rows)
+        model, record = load_model(settings, spec, folder, backend, rows, group)
         runner = _runner(model, seats, rows)
         draft = _draft_runner(settings, runner, seats, rows)
         runners = [runner, draft] if draft else [runner]
         _verify_kernels(runners)
         if draft:
             measure_key_offsets(draft.model, draft.layers, backend)
-        weights = ServedWeights(runner, record, (folder / "config.json").read_bytes())
-        budget, states = _cache_budget(settings, runner, rows), 0
+        weights = ServedWeights(runner, record, config_file)
+        budget, states = min(group.exchange(_cache_budget(settings, runner, rows))), 0
         if state_bytes := sum(one.state_bytes for one in runners):
             seats, states = _seats_and_states(settings, seats, int(budget * backend.default_cache_share) // state_bytes)
         slots = _cache_slots(settings, runner, draft, budget - states * state_bytes)
@@ -88,8 +97,9 @@ def start(settings: EngineConfig, folder: Path, backend_factory: BackendFactory)
         max_model_len = settings.max_model_len or min(model.max_model_len, slots)
         if max_model_len > slots:
             raise StartupError(f"The cache holds {slots} tokens. Lower --max-model-len to that, or give it more room.")
+        room = group.exchange(Room(slots, states, berths))[0]  # Only the first process has a draft model to fit in.
         for one in runners:
-            one.allocate(Room(slots, states, berths if one is runner else 0))
+            one.allocate(room if one is runner else room._replace(berths=0))
             _warm_up(one, rows)
     except (MemoryError, torch.OutOfMemoryError) as error:
         raise StartupError(
@@ -114,7 +124,15 @@ def start(settings: EngineConfig, folder: Path, backend_factory: BackendFactory)
         draft_model = DraftModel(drafter.guess, _used_weights(drafter.runner.model.spec) / _used_weights(spec))
     guessing = settings.speculative_model != "none"
     speculation = Speculation(_free_rows(spec, backend), draft_model) if guessing else None
-    return Started(runner, weights, capacity, speculation, drafter)
+    return Started(group.mirror(runner), group.mirror(weights), capacity, speculation, drafter)
+
+
+def _join(group: Group, backend: Backend, config_file: bytes) -> None:
+    group.open(backend.device)
+    backend.share_machine(group.neighbours)
+    first, *others = group.exchange((ARITHMETIC_VERSION, backend.arithmetic, config_file))
+    if any(other != first for other in others):
+        raise StartupError("Every process needs the same kind of device, the same versions and the same config.json.")
 
 
 def exercise(runner: Runner, rows: int, *, head_rows: int = 1, k: int = 1) -> None:

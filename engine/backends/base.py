@@ -229,6 +229,9 @@ class Backend(ABC):
     def verify(self, layer: Attention | Delta) -> None:  # noqa: B027
         """Raise StartupError if the kernels are wrong on this device. Called once per kind of layer."""
 
+    def share_machine(self, processes: int) -> None:  # noqa: B027
+        """Called before any operation. So many processes, this one included, each run a back end on this machine."""
+
     def settle(self) -> None:  # noqa: B027
         """Called once on the thread that will run the steps, after the weights are loaded."""
 
@@ -243,6 +246,10 @@ class Backend(ABC):
     def capture(self, step: Callable[[], object]) -> Callable[[], object]:
         """Return a cheap replay of the operations that `step` issues. Capturing may or may not run them."""
         return step
+
+    def interject(self, work: Callable[[], object]) -> None:
+        """Do torch's work on this device between two operations, in a captured step too. It may not wait for it."""
+        work()
 
     def upload(self, array: NDArray[Any]) -> Tensor:
         """Start copying to the device. The caller leaves `array` unchanged afterwards."""

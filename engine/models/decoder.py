@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple, assert_never
 
 import torch
@@ -9,9 +10,11 @@ from torch import Tensor
 
 from logitd.engine.backends.base import Backend
 from logitd.engine.backends.layers import Attention, Delta, Groups, States, Walk
+from logitd.engine.models.group import ALONE, Group
 from logitd.engine.models.parameters import Parameters
 from logitd.engine.models.rotary import query_scales, rotary_table
 from logitd.engine.models.spec import (
+    AcrossHeads,
     Block,
     Experts,
     GatedDelta,
@@ -41,9 +44,12 @@ class Memory(NamedTuple):
 
 
 class Decoder:
-    def __init__(self, spec: Spec, backend: Backend, *, max_model_len: int, max_rows: int) -> None:
-        self.spec, self.backend, self.max_model_len = spec, backend, max_model_len
-        self.vocab_size, self.hidden_size = spec.head.outputs, spec.head.inputs
+    def __init__(
+        self, spec: Spec, backend: Backend, *, max_model_len: int, max_rows: int, group: Group = ALONE
+    ) -> None:
+        """With several processes in the group, `spec` is this one's share."""
+        self.spec, self.backend, self.max_model_len, self.group = spec, backend, max_model_len, group
+        self.vocab_size, self.hidden_size = spec.head.split_from or spec.head.outputs, spec.head.inputs
         self.parameters = Parameters(spec, backend)
         self.max_rows, positions = max(max_rows, FEWEST_ROWS), max(max_model_len, FEWEST_ROWS)
         self.indices = {heads: index for index, heads in enumerate(spec.all(Heads))}
@@ -88,7 +94,11 @@ class Decoder:
 
     def project(self, hidden: Tensor, logits: Tensor) -> None:
         """Write the float32 logits of final hidden states."""
-        self.backend.linear(hidden, self.parameters.linears[self.spec.head], logits)
+        head = self.spec.head
+        own = self.backend.empty(len(logits), head.outputs) if head.split_from else logits
+        self.backend.linear(hidden, self.parameters.linears[head], own)
+        if head.split_from:
+            self.group.gather(own, logits)
 
     def buffer(self, use: object, width: int, dtype: torch.dtype, rows: int | None = None) -> Tensor:
         """The same memory for every layer and pass. The first pass makes it, which is never one that a card records."""
@@ -134,6 +144,7 @@ class _Pass:
         if extra := spec.layer_embeddings:
             self._layer_embeddings = self._embed("layer embeddings", extra.table, token_ids, extra.table_scale)
             projected = self._product("projected", self._as_operand(stream), extra.projection)
+            projected = self._whole(projected, extra.table.inputs)
             backend.norm(projected, parameters.norms[extra.norm], self._layer_embeddings, accumulate=True)
         for layer in spec.layers:
             for block in layer.blocks:
@@ -177,10 +188,23 @@ class _Pass:
                 assert_never(block)
 
     def _self_attention(self, block: SelfAttention, x: Tensor, out: Tensor, add: bool) -> None:
-        attended = self._attended(self._product("qkv", x, block.qkv), block.heads)
+        qkv = self._product("qkv", x, block.qkv)
+        if block.across:
+            qkv = self._own_heads(self._whole(qkv, block.qkv.split_from), block.across)
+        attended = self._attended(qkv, block.heads)
         if block.gate:
             self._backend.multiply(attended, self._product("gate", x, block.gate), attended)
         self._linear(attended, block.output, out, add)
+
+    def _own_heads(self, qkv: Tensor, across: AcrossHeads) -> Tensor:
+        first = 0
+        for norm in across.norms:
+            columns = qkv[:, first : (first := first + norm.width)]
+            self._backend.norm(columns, self._parameters.norms[norm], columns)
+        own, first = self._buffer("own heads", sum(map(len, across.own))), 0
+        for run in across.own:
+            self._backend.multiply(qkv[:, run.start : run.stop], 1.0, own[:, first : (first := first + len(run))])
+        return own
 
     def _gated_delta(self, block: GatedDelta, x: Tensor, out: Tensor, add: bool) -> None:
         assert self._memory
@@ -190,9 +214,7 @@ class _Pass:
         backend.convolve(qkv, self._parameters.vectors[block.convolution], states.tails, walk)
         for columns, norm in ((qkv[:, :size], block.query_norm), (qkv[:, size : 2 * size], block.key_norm)):
             backend.norm(columns, norms[norm], columns)
-        results, gated = (
-            self._buffer("attended", block.output.inputs, kind) for kind in (torch.float32, self._operand)
-        )
+        results, gated = (self._buffer("attended", block.gate.outputs, kind) for kind in (torch.float32, self._operand))
         backend.recur(qkv, self._product("gates", x, block.gates), layer, states.matrices, walk, results)
         backend.norm(results, norms[block.norm], results)
         backend.multiply(results, self._product("gate", x, block.gate), gated)
@@ -232,8 +254,8 @@ class _Pass:
     def _mlp(self, block: Mlp, x: Tensor, out: Tensor, add: bool) -> None:
         inner = self._product("up", x, block.up, self._operand)
         if block.gate:
-            gate = self._product("gate", x, block.gate)
-            self._backend.multiply(self._product("down", inner, block.down), gate, out, accumulate=add)
+            gate, down = self._product("gate", x, block.gate), self._product("down", inner, block.down)
+            self._backend.multiply(self._whole(down, out.shape[1]), gate, out, accumulate=add)
         else:
             self._linear(inner, block.down, out, add)
 
@@ -244,7 +266,12 @@ class _Pass:
         self._backend.route(logits, self._parameters.routers[routing], chosen, shares)
         groups = self._groups(chosen, block.up.count)
         inner = self._product("up", self._normed("routed", x, block.norm), block.up, self._operand, groups)
-        self._backend.mix(self._product("down", inner, block.down, torch.float32, groups), shares, out, accumulate=add)
+        results = self._product("down", inner, block.down, torch.float32, groups)
+        if block.down.split_from:
+            self._backend.mix(results, shares, own := self._buffer("own", block.down.outputs))
+            self._gather(own, out, add)
+        else:
+            self._backend.mix(results, shares, out, accumulate=add)
 
     def _groups(self, chosen: Tensor, matrices: int) -> Groups:
         order = self._buffer("order", chosen.shape[1], torch.int32).view(-1)
@@ -253,7 +280,14 @@ class _Pass:
         return groups
 
     def _embed(self, use: str, table: Matrix, indices: Tensor, scale: float = 1.0) -> Tensor:
-        self._backend.embed(self._parameters.linears[table], indices, rows := self._buffer(use, table.inputs))
+        backend, linear, rows = self._backend, self._parameters.linears[table], self._buffer(use, table.inputs)
+        if table.split_from:
+            places = self._buffer("places", 1, torch.int32).view(-1)
+            backend.interject(partial(torch.remainder, indices, table.outputs, out=places))
+            backend.embed(linear, places, rows)
+            backend.interject(lambda: self._model.group.choose(rows, indices // table.outputs))
+        else:
+            backend.embed(linear, indices, rows)
         if scale != 1:
             self._backend.multiply(rows, scale, rows)
         return rows
@@ -272,12 +306,17 @@ class _Pass:
         return rounded
 
     def _linear(self, x: Tensor, matrix: Matrix, out: Tensor, add: bool) -> None:
-        self._backend.linear(x, self._parameters.linears[matrix], out, accumulate=add)
+        """`out` gets all of the result, though the matrix may be split."""
+        if matrix.split_from:
+            self._gather(self._product("own", x, matrix), out, add)
+        else:
+            self._backend.linear(self._whole(x, matrix.inputs), self._parameters.linears[matrix], out, accumulate=add)
 
     def _product(
         self, use: str, x: Tensor, matrix: Matrix, dtype: torch.dtype = torch.float32, groups: Groups | None = None
     ) -> Tensor:
-        linear = self._parameters.linears[matrix]
+        """Of a split matrix, this gives only this process's columns."""
+        x, linear = self._whole(x, matrix.inputs), self._parameters.linears[matrix]
         if groups is None:
             out = self._buffer(use, linear.out_features, dtype)
         else:
@@ -285,6 +324,16 @@ class _Pass:
             out = self._buffer(use, per_row * linear.out_features, dtype).view(-1, linear.out_features)
         self._backend.linear(x, linear, out, groups=groups)
         return out
+
+    def _whole(self, x: Tensor, width: int) -> Tensor:
+        """A value that is narrower than this is spread over the processes."""
+        if x.shape[1] == width:
+            return x
+        self._gather(x, whole := self._buffer("whole", len(x) // self._rows * width, x.dtype).view(-1, width), False)
+        return whole
+
+    def _gather(self, own: Tensor, out: Tensor, add: bool) -> None:
+        self._backend.interject(partial(self._model.group.gather, own, out, accumulate=add))
 
     def _buffer(self, use: object, width: int, dtype: torch.dtype = torch.float32) -> Tensor:
         if (key := (use, width, dtype)) not in self._views:

@@ -11,14 +11,16 @@ from torch import Tensor
 from transformers import AutoConfig
 
 from logitd.engine.backends.base import Backend
-from logitd.engine.backends.quantization import Rows, as_floats
+from logitd.engine.backends.quantization import as_floats
 from logitd.engine.config import EngineConfig
-from logitd.engine.models.checkpoint import Checked, CheckpointError, RandomWeights
+from logitd.engine.models.checkpoint import Checked, CheckpointError, RandomWeights, Staged
 from logitd.engine.models.decoder import Decoder
 from logitd.engine.models.families import MULTIMODAL
+from logitd.engine.models.group import ALONE, Group
 from logitd.engine.models.naming import has_own_head, in_spec_names, spec_name
 from logitd.engine.models.quantized.folder import FolderWeights
 from logitd.engine.models.spec import Matrix, Spec
+from logitd.engine.models.splitting import split
 from logitd.engine.models.weight_record import WeightRecord
 from logitd.engine.progress import Progress
 from logitd.errors import InvalidRequestError, StartupError
@@ -58,7 +60,7 @@ def weight_dtype(settings: EngineConfig, config: Any) -> torch.dtype:
 
 
 def load_model(
-    settings: EngineConfig, spec: Spec, folder: Path, backend: Backend, max_rows: int
+    settings: EngineConfig, spec: Spec, folder: Path, backend: Backend, max_rows: int, group: Group = ALONE
 ) -> tuple[Decoder, WeightRecord]:
     limit = spec.max_positions
     if (settings.max_model_len or 0) > limit:
@@ -69,8 +71,9 @@ def load_model(
             spec = replace(spec, head=replace(spec.head, tied_to=None))
         if files:
             spec = _with_forms(spec, files, backend.dtype)
-        _check_room(settings.model, spec, backend)
-        model = Decoder(spec, backend, max_model_len=settings.max_model_len or limit, max_rows=max_rows)
+        spec = split(spec, group.rank, group.size)
+        _check_room(settings.model, spec, backend, group)
+        model = Decoder(spec, backend, max_model_len=settings.max_model_len or limit, max_rows=max_rows, group=group)
         shapes = model.parameters.shapes
         if files is None:
             model.parameters.load(RandomWeights(shapes, backend.device, backend.dtype))
@@ -78,6 +81,9 @@ def load_model(
         with Progress(desc="Loading weights", total=len(shapes), unit=" tensors") as progress:
             checked = Checked(in_spec_names(files, spec), shapes, spec.forms, backend.dtype, progress.update)
             model.parameters.load(checked)
+        for rank, record in enumerate(group.exchange(checked.record)):
+            if rank != group.rank and (name := checked.record.join(record)):
+                raise CheckpointError(f"processes {group.rank} and {rank} have different values for {name}")
     except CheckpointError as error:
         raise StartupError(f"{settings.model} cannot be loaded: {error}.") from error
     return model, checked.record
@@ -94,25 +100,27 @@ def _with_forms(spec: Spec, files: FolderWeights, dtype: torch.dtype) -> Spec:
     return replace(spec, forms={name: form for name, form in forms.items() if form and dtype != torch.float32})
 
 
-def _check_room(name: str, spec: Spec, backend: Backend) -> None:
+def _check_room(name: str, spec: Spec, backend: Backend, group: Group) -> None:
     """Host memory is taken only as it is filled, so without this the system would end the process half way."""
     needed = 0.0
     for matrix in spec.all(Matrix):
         form = spec.form(matrix) or backend.quantization
         bits = form.bits + 16 / form.group if form else backend.dtype.itemsize * 8
         needed += 0 if matrix.tied_to else matrix.rows * matrix.inputs * bits / 8
-    if needed > (free := backend.free_memory()):
+    if needed > (free := min(group.exchange(backend.free_memory()))):
         advice = "--dtype bfloat16" if backend.dtype == torch.float32 else "--quantization int8"
         advice = "choose a smaller model" if backend.quantization or spec.forms else f"halve that with {advice}"
+        advice += ", or raise --tensor-parallel-size" if backend.device.type == "cuda" else ""
+        what = "its weights" if group.size == 1 else "each share of its weights"
         raise StartupError(
-            f"{name} needs {needed / 2**30:.1f} GiB for its weights alone, and the {backend.device.type} device has "
+            f"{name} needs {needed / 2**30:.1f} GiB for {what} alone, and the {backend.device.type} device has "
             f"{free / 2**30:.1f} GiB free. Free some memory, or {advice}."
         )
 
 
 def stage_update(
     model: Decoder, source: str | Path | Mapping[str, Tensor], dtype: torch.dtype
-) -> tuple[dict[str, Rows], WeightRecord]:
+) -> tuple[Staged, WeightRecord]:
     """Check new weights and bring them to host memory, so that loading cannot stop half way."""
     param = "weights" if isinstance(source, Mapping) else "weight_dir"
     try:
@@ -124,4 +132,4 @@ def stage_update(
             staged = {name: as_floats(checked[name]).clone() if weights is source else checked[name] for name in shapes}
     except CheckpointError as error:
         raise InvalidRequestError(f"{param} was not loaded: {error}.", param) from error
-    return staged, checked.record
+    return Staged(staged), checked.record

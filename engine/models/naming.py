@@ -7,7 +7,7 @@ from functools import lru_cache
 import torch
 
 from logitd.engine.backends.quantization import Rows, as_floats
-from logitd.engine.models.checkpoint import CheckpointError, Selection
+from logitd.engine.models.checkpoint import CheckpointError, Selection, Unread, Weights, unread
 from logitd.engine.models.spec import Experts, Spec
 
 _RENAMED = (
@@ -66,7 +66,7 @@ def _differ(weights: Mapping[str, Rows], spec: Spec) -> bool:
     )
 
 
-class _Unstacked(Mapping[str, Rows]):
+class _Unstacked(Weights):
     """Gives each expert tensors of its own, where one tensor holds all of a layer's."""
 
     def __init__(self, weights: Mapping[str, Rows], count: int, interleaved: bool) -> None:
@@ -98,6 +98,18 @@ class _Unstacked(Mapping[str, Rows]):
             return rows
         is_up = int(matrix == "up")
         return rows[is_up::2] if self._interleaved else rows.tensor_split(2)[is_up]
+
+    def unread(self, name: str) -> Unread | None:
+        if (place := self._places[name]) is None:
+            return unread(self._weights, name)
+        source, expert, matrix = place
+        stack = unread(self._weights, source)
+        if self._interleaved or stack is None or stack.shape[:-2] != (self._count,):
+            return None
+        _, height, width = stack.shape
+        rows = {"gate": height - height // 2, "up": height // 2, "down": height}[matrix]
+        first = expert * height + (height - rows if matrix == "up" else 0)
+        return Unread((rows, width), lambda start, end: stack.read(first + start, first + end))
 
     def __contains__(self, name: object) -> bool:
         return name in self._places

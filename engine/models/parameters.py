@@ -3,16 +3,15 @@
 import math
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import TypeVar
 
+import torch
 from torch import Tensor
 
 from logitd.engine.backends.base import Backend
 from logitd.engine.backends.layers import Linear, Norm, Router
 from logitd.engine.backends.quantization import Form, Rows, as_floats
+from logitd.engine.models.checkpoint import read_rows
 from logitd.engine.models.spec import Matrix, NormSpec, Order, Routing, Spec, Vector
-
-Kind = TypeVar("Kind", Tensor, Rows)
 
 
 class Parameters:
@@ -71,9 +70,15 @@ class Parameters:
         """A part is some rows of one member of the stack, or all rows of several."""
         first, height = 0, matrix.rows // matrix.count
         for part in matrix.parts:
-            rows = weights[f"{part.name}.weight"]
-            rows = _in_order(as_floats(rows).t() if part.transposed else rows, part.order)
-            rows = matrix.recast.function(as_floats(rows)) if matrix.recast else rows
+            name = f"{part.name}.weight"
+            if part.transposed:
+                rows: Rows = _in_order(as_floats(weights[name]).t(), part.order)
+            elif part.rows:
+                rows = read_rows(weights, name, part.order)
+            else:
+                continue  # All of it belongs to other processes.
+            if matrix.recast:
+                rows = torch.cat([matrix.recast.function(member) for member in as_floats(rows).chunk(matrix.count)])
             for start in range(0, len(rows), height):
                 piece = rows[start : start + height]
                 self._backend.load_rows(linear.member(first // height), first % height, piece)
@@ -91,5 +96,5 @@ class Parameters:
         )
 
 
-def _in_order(tensor: Kind, order: Order) -> Kind:
+def _in_order(tensor: Tensor, order: Order) -> Tensor:
     return tensor if order is None else tensor[list(order)]

@@ -46,10 +46,10 @@ class Part:
 
 
 class Recast(NamedTuple):
-    """Makes another matrix from the float values of a part."""
+    """Makes another stack from the float values of a part, member by member."""
 
     function: Callable[[Tensor], Tensor]
-    rows: int
+    rows: int  # Of one member.
     inputs: int
 
 
@@ -65,10 +65,11 @@ class Matrix:
     scale: float = 1.0
     recast: Recast | None = None  # Of its one part.
     tied_to: "Matrix | None" = None  # It reads that one's weights, and not its parts'.
+    split_from: int = 0  # The whole matrix's outputs, if each of several processes holds an equal run of them.
 
     @property
     def rows(self) -> int:
-        return self.recast.rows if self.recast else sum(part.rows for part in self.parts)
+        return self.count * self.recast.rows if self.recast else sum(part.rows for part in self.parts)
 
     @property
     def inputs(self) -> int:
@@ -129,11 +130,20 @@ class Heads:
 
 
 @dataclass(frozen=True, eq=False)
+class AcrossHeads:
+    """Where heads are split and norms span them, each process norms all queries and keys, and then takes its own."""
+
+    norms: tuple[NormSpec, ...]  # Of one run of columns after the other.
+    own: tuple[range, ...]
+
+
+@dataclass(frozen=True, eq=False)
 class SelfAttention:
     qkv: Matrix
     heads: Heads
     output: Matrix
     gate: Matrix | None = None  # It multiplies the heads' results.
+    across: AcrossHeads | None = None
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,6 +4,7 @@ import math
 import threading
 from collections.abc import Callable
 from contextlib import nullcontext
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -53,8 +54,9 @@ class CpuBackend(Backend):
         self.activation_dtype = torch.float32
         self._cores = resources.cores()
         self._workers = Workers(self._cores)
-        self._recording: list[Operation] | None = None
+        self._recording: list[Operation | Callable[[], object]] | None = None
         self._has_captured = False
+        self._processes = 1
         self._slab = self._nothing = torch.empty(0, dtype=torch.float32)
         self._no_indices = self._nothing.view(torch.int32)
         self._buffers = [self._nothing]  # Captured steps point into the earlier ones.
@@ -333,12 +335,28 @@ class CpuBackend(Backend):
             with nullcontext() if self._has_captured else OnlyViews():  # The check is slow, and all sizes are alike.
                 step()
             self._has_captured = True
-            return self._workers.program(self._recording)
+            pieces: list[Callable[[], object]] = []
+            for are_kernels, run in groupby(self._recording, lambda entry: isinstance(entry, Operation)):
+                entries: list[Any] = list(run)
+                pieces += [self._workers.program(entries)] if are_kernels else entries
+            return pieces[0] if len(pieces) == 1 else lambda: [piece() for piece in pieces]
         finally:
             self._recording = None
 
+    def interject(self, work: Callable[[], object]) -> None:
+        """A recording is cut here, into one program for the kernels before and one for those after."""
+        if self._recording is None:
+            work()
+        else:
+            self._recording.append(work)
+
+    def share_machine(self, processes: int) -> None:
+        if processes > 1:
+            self._processes, self._cores = processes, max(1, self._cores // processes)
+            self._workers = Workers(self._cores)
+
     def free_memory(self) -> int:
-        return resources.free_memory()
+        return resources.free_memory(processes=self._processes)
 
     def cache_budget(self, worst_step: Callable[[], object], utilization: float) -> int:
         return self.free_memory()

@@ -15,9 +15,12 @@ def cores(cgroup: Path = CGROUP) -> int:
     return math.ceil(min(torch.get_num_threads(), quota / period))
 
 
-def free_memory(cgroup: Path = CGROUP) -> int:
+def free_memory(cgroup: Path = CGROUP, processes: int = 1) -> int:
+    """For each of so many like processes."""
     [limit] = _limit(cgroup / "memory.max", "max")
-    return int(min(psutil.virtual_memory().available, limit - psutil.Process().memory_info().rss))
+    return int(
+        min(psutil.virtual_memory().available / processes, limit / processes - psutil.Process().memory_info().rss)
+    )
 
 
 def _limit(path: Path, otherwise: str) -> list[float]:

@@ -75,7 +75,7 @@ class DeepseekV3(WithGroupedExperts):
             return Part(f"{at}.kv_b_proj", count * (plain + value), latent, order)
 
         scale = (plain + turned) ** -0.5 * _sharpening(config.rope_parameters) ** 2
-        recast = Recast(partial(_into_latent, count, turned), count * (latent + turned), plain + turned)
+        recast = Recast(partial(_into_latent, turned), latent + turned, plain + turned)
         return LatentAttention(
             query_down=self.matrix(f"{at}.q_a_proj", rank, self.width, bias=bias) if rank else None,
             query_norm=replace(self.norm(f"{at}.q_a_layernorm", rank), eps=_LATENT_EPS) if rank else None,
@@ -96,7 +96,7 @@ def _sharpening(rope: dict[str, Any]) -> float:
     return 1 + 0.1 * float(rope["mscale_all_dim"]) * math.log(max(1, rope["factor"]))
 
 
-def _into_latent(count: int, turned: int, keys: Tensor) -> Tensor:
+def _into_latent(turned: int, keys: Tensor) -> Tensor:
     """q · (K c) is (Kᵀ q) · c. So each head's query is multiplied by its own Kᵀ, and keeps its turned part."""
-    kept = torch.eye(turned, dtype=keys.dtype, device=keys.device)
-    return torch.cat([torch.block_diag(matrix.t(), kept) for matrix in keys.chunk(count)])
+    matrix: Tensor = torch.block_diag(keys.t(), torch.eye(turned, dtype=keys.dtype, device=keys.device))
+    return matrix

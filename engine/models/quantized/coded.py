@@ -17,7 +17,7 @@ class Coded:
 
     levels: Form
     shape: tuple[int, int]
-    read_codes: Callable[[], Tensor]  # As uint8 of that shape. They are nearly all of the file.
+    read_codes: Callable[[int, int], Tensor]  # A run of rows, as uint8. They are nearly all of the file.
     block: tuple[int, int]
     scales: Tensor
     zeros: Tensor | None = None  # Like the scales.
@@ -38,15 +38,16 @@ class Coded:
         zeros_fit = self.zeros is None or bool(((self.zeros >= 0) & (self.zeros <= limit)).all())
         return self.levels if whole_groups and in_order and zeros_fit else None
 
-    def read(self) -> Rows:
-        (rows, depth), codes, size = self.shape, self.read_codes(), self.levels.group
-        if codes.shape != self.shape:
-            raise ValueError(f"its codes have shape {tuple(codes.shape)}, not {self.shape}")
+    def read(self, start: int, end: int) -> Rows:
+        """A run of rows."""
+        rows, depth, codes, size = end - start, self.shape[1], self.read_codes(start, end), self.levels.group
+        if codes.shape != (rows, depth):
+            raise ValueError(f"its codes have shape {tuple(codes.shape)}, not {(rows, depth)}")
         if not self.scales.float().isfinite().all() or (self.levels is FLOAT8 and (codes | 0x80).max() == 0xFF):
             raise ValueError("it holds NaN or infinity")
         zeros = torch.zeros(self.scales.shape, dtype=torch.uint8) if self.zeros is None else self.zeros
         columns = self._neighbours() if self.groups is None else self.groups.long()
-        row_blocks = torch.arange(rows) // self.block[0]
+        row_blocks = torch.arange(start, end) // self.block[0]
         if self.form is None:
             levels = torch.tensor(self.levels.levels)[codes.int()]
             return (levels - zeros[:, columns][row_blocks]) * self.scales.float()[:, columns][row_blocks]

@@ -2,19 +2,19 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from logitd.engine.backends.quantization import Form, Rows
-from logitd.engine.models.checkpoint import CheckpointError, Safetensors
+from logitd.engine.models.checkpoint import CheckpointError, Safetensors, Unread, Weights
 from logitd.engine.models.quantized.formats import Settings, entries
 
 # Activations and the cache are not quantised, so their scales are not needed.
 _UNUSED = re.compile(r"\.((input|output|activation|q|k|v|kv|prob)_(scale|zero_point)|input_scale_ub)$")
 
 
-class FolderWeights(Mapping[str, Rows]):
+class FolderWeights(Weights):
     def __init__(self, folder: Path) -> None:
         self._files = Safetensors(folder)
         settings = _settings(folder / "config.json")
@@ -36,7 +36,15 @@ class FolderWeights(Mapping[str, Rows]):
         if name not in self._quantized:
             return self._files[name]
         with _blaming(name):
-            return self._quantized[name].describe().read()
+            coded = self._quantized[name].describe()
+            return coded.read(0, coded.shape[0])
+
+    def unread(self, name: str) -> Unread | None:
+        if name not in self._quantized:
+            return self._files.unread(name)
+        with _blaming(name):
+            coded = self._quantized[name].describe()
+        return Unread(coded.shape, lambda start, end: _blaming(name)(coded.read)(start, end))
 
     def __contains__(self, name: object) -> bool:
         return name in self._names

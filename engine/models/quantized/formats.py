@@ -71,7 +71,7 @@ def _bytes(files: Safetensors, sizes: list[tuple[int, int]], scale_name: str, mo
     return Coded(
         INT8 if kind == "I8" else FLOAT8,
         shape,
-        lambda: files[f"{module}.weight"].view(torch.uint8),
+        lambda *run: files.rows(f"{module}.weight", *run).view(torch.uint8),
         block,
         scales,
         None if zeros is None else zeros.float().view(scales.shape),
@@ -103,7 +103,9 @@ def _compressed_tensors(files: Safetensors, settings: Settings) -> Iterator[Entr
         if f"{module}.weight_packed" not in files:
             return _bytes(files, sizes, "weight_scale", module)
         rows, depth = files[f"{module}.weight_shape"].tolist()
-        bits = 4 if files.header(f"{module}.weight_packed")[1][-1] == ceildiv(depth, 8) else 8
+        if len(stored := files.header(f"{module}.weight_packed")[1]) != 2 or stored[0] != rows:
+            raise ValueError(f"its codes have shape {stored}, where it has {rows} rows")
+        bits = 4 if stored[1] == ceildiv(depth, 8) else 8
         block, scales = _block((rows, depth), files[f"{module}.weight_scale"], sizes)
         zeros = torch.full(scales.shape, 1 << bits - 1)
         if (packed := files.get(f"{module}.weight_zero_point")) is not None:
@@ -111,7 +113,7 @@ def _compressed_tensors(files: Safetensors, settings: Settings) -> Iterator[Entr
         return _unsigned(
             bits,
             (rows, depth),
-            lambda: _unpacked(files[f"{module}.weight_packed"], bits)[:, :depth],
+            lambda *run: _unpacked(files.rows(f"{module}.weight_packed", *run), bits)[:, :depth],
             block,
             scales,
             zeros,
@@ -124,7 +126,7 @@ def _compressed_tensors(files: Safetensors, settings: Settings) -> Iterator[Entr
 def _unsigned(
     bits: int,
     shape: tuple[int, int],
-    read_codes: Callable[[], Tensor],
+    read_codes: Callable[[int, int], Tensor],
     block: tuple[int, int],
     scales: Tensor,
     zeros: Tensor,
@@ -133,7 +135,7 @@ def _unsigned(
     """Codes and zero points count from 0. Eight-bit ones become signed, so that the usual zero point is 0."""
     if bits == 4:
         return Coded(INT4, shape, read_codes, block, scales, zeros, groups)
-    return Coded(INT8, shape, lambda: read_codes() ^ 0x80, block, scales, zeros.int() - 128, groups)
+    return Coded(INT8, shape, lambda *run: read_codes(*run) ^ 0x80, block, scales, zeros.int() - 128, groups)
 
 
 def _gptq(files: Safetensors, settings: Settings) -> Iterator[Entry]:
@@ -152,7 +154,7 @@ def _gptq(files: Safetensors, settings: Settings) -> Iterator[Entry]:
         return _unsigned(
             bits,
             shape,
-            lambda: _unpacked(files[f"{module}.qweight"].T, bits),
+            lambda start, end: _unpacked(files[f"{module}.qweight"].T[start:end], bits),
             _group(settings, shape),
             files[f"{module}.scales"].T,
             zeros,
@@ -176,7 +178,8 @@ def _awq(files: Safetensors, settings: Settings) -> Iterator[Entry]:
     def describe(module: str) -> Coded:
         depth, words = files.header(f"{module}.qweight")[1]
         shape, scales, zeros = (8 * words, depth), files[f"{module}.scales"].T, read(f"{module}.qzeros")
-        return Coded(INT4, shape, partial(read, f"{module}.qweight"), _group(settings, shape), scales, zeros)
+        block = _group(settings, shape)
+        return Coded(INT4, shape, lambda start, end: read(f"{module}.qweight")[start:end], block, scales, zeros)
 
     return _modules(files, "qweight", "qzeros scales", describe)
 
@@ -194,9 +197,15 @@ def _mxfp4(files: Safetensors, _: Settings) -> Iterator[Entry]:
         if exponents.dtype != torch.uint8:
             raise ValueError(f"its scales are {exponents.dtype}, not uint8")
         shape, scales = (len(exponents), 32 * exponents.shape[1]), (exponents.int() << 23).view(torch.float32)
-        return Coded(
-            FLOAT4, shape, lambda: nibbles(files.member(f"{stack}_blocks", expert)[rows]).flatten(1), (1, 32), scales
-        )
+        blocks, (_, height, groups) = f"{stack}_blocks", files.header(f"{stack}_scales")[1]
+        if (stored := files.header(blocks)[1])[1:] != (height, groups, 16):
+            raise ValueError(f"its codes have shape {stored}, which does not fit its scales")
+
+        def read_codes(start: int, end: int) -> Tensor:
+            run = ((expert * height + row * (rows.step or 1)) * groups for row in (start, end))
+            return nibbles(files.rows(blocks, *run)).view(-1, shape[1])[rows]
+
+        return Coded(FLOAT4, shape, read_codes, (1, 32), scales)
 
     parts = {"gate_up_proj_blocks": {"gate": slice(0, None, 2), "up": slice(1, None, 2)}}
     parts["down_proj_blocks"] = {"down": slice(None)}

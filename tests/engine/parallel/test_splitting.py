@@ -1,0 +1,119 @@
+"""Split models have the bits of whole ones. The followers here are threads; test_processes.py has real ones."""
+
+import psutil
+import pytest
+import torch
+
+from logitd.engine.request import Sampling
+from logitd.errors import InvalidRequestError, StartupError
+from tests.support.comparison import greedy, random_prompts
+from tests.support.engine import Driver
+from tests.support.families import CONFIGS, tiny_family
+from tests.support.models import edited_model, reference_model
+from tests.support.parallel import follow_in_threads
+from tests.support.quantized import CASES, quantized_and_plain
+
+SMALL = {"kv_cache_tokens": 600, "max_model_len": 300, "max_num_batched_tokens": 48, "device": "cpu"}
+# Between them, these have every way of splitting.
+MECHANISMS = ["cohere", "deepseek_v3", "gemma4_text", "gpt2", "gpt_oss", "olmo2", "qwen3_next"]
+
+
+@pytest.fixture(autouse=True)
+def _threads(monkeypatch):
+    follow_in_threads(monkeypatch)
+
+
+def bits(driver):
+    short, long, other = random_prompts(1, 70, 9)
+    drawn = {**greedy(other), "sampling": Sampling(0.8, seed=1), "samples": 2}
+    outcomes = driver.run_all(greedy(short), greedy(long), drawn) + driver.run_all(greedy(long[:40] + other))
+    return [outcome.bits for outcome in outcomes], driver.engine.weights.fingerprint
+
+
+def results(model, size, **settings):
+    with Driver(model, tensor_parallel_size=size, **SMALL | settings) as driver:
+        return bits(driver)
+
+
+def slow_unless(quick, cases):
+    return [pytest.param(case, marks=() if case in quick else pytest.mark.slow) for case in cases]
+
+
+@pytest.mark.parametrize("name", slow_unless(MECHANISMS, CONFIGS))
+def test_every_family_has_the_same_bits_at_any_size_and_after_an_update(name):
+    old, new = tiny_family(name, seed=1), tiny_family(name)
+    expected = results(new, 1, dtype="bfloat16")
+    assert results(new, 4, dtype="bfloat16") == expected
+    with Driver(old, tensor_parallel_size=2, dtype="bfloat16", **SMALL) as driver:
+        driver.engine.update_weights(reference_model(str(new)).state_dict()).result()
+        assert bits(driver) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        # Each process has two of a key head's three queries, or one each of two key heads'. No width divides by 3.
+        ("qwen2_moe", {"num_attention_heads": 6, "head_dim": 16, "moe_intermediate_size": 4}),
+        ("qwen3_5_text", {"num_attention_heads": 3, "num_key_value_heads": 1, "linear_num_value_heads": 6}),
+    ],
+)
+def test_widths_are_padded_and_key_heads_repeated(name, changes):
+    model = tiny_family(name, **changes)
+    assert results(model, 3) == results(model, 1)
+
+
+def test_another_size_is_refused_with_those_that_work():
+    with pytest.raises(StartupError, match=r"among 3 processes. --tensor-parallel-size can be 1, 2, 4\.$"):
+        results(tiny_family("llama"), 3)
+    with pytest.raises(StartupError, match=r"can be 1, 2\.$"):
+        results(tiny_family("qwen3_5_text", linear_num_value_heads=6), 4)
+
+
+@pytest.mark.parametrize("case", slow_unless(["fp8-block", "mxfp4"], CASES))
+def test_low_bit_checkpoints(case):
+    (old, _), (new, _) = quantized_and_plain(case, seed=1), quantized_and_plain(case)
+    expected = results(new, 1)
+    assert results(new, 2) == expected
+    with Driver(old, tensor_parallel_size=2, **SMALL) as driver:
+        driver.engine.update_weights(new).result()
+        assert bits(driver) == expected
+
+
+def test_int8_and_a_draft_model_whose_heads_could_not_be_shared():
+    model, draft = tiny_family("llama"), tiny_family("llama", num_attention_heads=1, num_key_value_heads=1)
+    expected = results(model, 1, quantization="int8", speculative_model="none")
+    assert results(model, 2, quantization="int8", speculative_model=str(draft)) == expected
+
+
+def test_guesses_are_verified_by_all_processes():
+    model, [prompt] = tiny_family("qwen3_next"), random_prompts(5)
+    repeating = {**greedy(prompt, 60), "sampling": Sampling(0.2, seed=1, allowed_token_ids=[7, 8])}
+    with Driver(model, tensor_parallel_size=2, **SMALL) as split, Driver(model, **SMALL) as whole:
+        assert split.run(**repeating).bits == whole.run(**repeating).bits
+        assert 0 < split.engine.stats().accepted_guesses < split.engine.stats().guessed_tokens
+
+
+def test_a_refused_update_and_an_overflow_leave_the_processes_in_step():
+    model, token = tiny_family("llama"), 2
+    model = edited_model(model, lambda weights: weights["model.embed_tokens.weight"][token].fill_(3e38))
+    with Driver(model, tensor_parallel_size=2, **SMALL) as driver:
+        with pytest.raises(InvalidRequestError, match="are missing"):
+            driver.engine.update_weights({"lm_head.weight": torch.zeros(500, 64)})
+        assert driver.run(**greedy([5, token])).finish_reason == "error"
+        assert bits(driver) == results(model, 1)
+
+
+def test_a_bad_value_that_only_a_follower_reads_stops_the_start():
+    model = edited_model(tiny_family("llama"), lambda weights: weights["lm_head.weight"][-1].fill_(torch.nan))
+    with pytest.raises(StartupError, match=r"process 1 of 2 failed: .* lm_head.weight holds NaN"):
+        results(model, 2)
+
+
+@pytest.mark.parametrize("name", ["llama", "granitemoe"])
+def test_the_files_are_read_only_once_in_all(name):
+    sizes = {"hidden_size": 512, "intermediate_size": 512, "num_key_value_heads": 4, "num_hidden_layers": 1}
+    model, count = tiny_family(name, **sizes), psutil.Process().io_counters
+    results(model, 2)  # Whatever is imported on first use.
+    before = count().read_chars
+    with Driver(model, tensor_parallel_size=2, **SMALL):
+        assert 1 < (count().read_chars - before) / (model / "model.safetensors").stat().st_size < 1.1
