@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import os
 import sys
 from collections.abc import Sequence
 from functools import partial
@@ -45,6 +46,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("logitd").setLevel(logging.INFO)
     try:
+        _join_torchrun(vars(namespace))
         if evaluates:
             return _evaluate(vars(namespace), others)
         return {"serve": _serve, "check": _check}.get(namespace.command, _process_file)(vars(namespace))
@@ -102,6 +104,19 @@ def build_parser() -> argparse.ArgumentParser:
     command.epilog = "All other flags are those of `lm-eval run`, such as --num_fewshot, --limit and --output_path."
     _add_engine_flags(command)
     return parser
+
+
+def _join_torchrun(arguments: Arguments) -> None:
+    """If torchrun has started the processes of a split model, only the first returns from here."""
+    split = any(name.endswith("tensor_parallel_size") and size != "1" for name, size in arguments.items())
+    if split and "TORCHELASTIC_RUN_ID" in os.environ and os.environ["WORLD_SIZE"] != "1":
+        from logitd.engine.parallel.follower import follow
+        from logitd.engine.parallel.places import Torchrun
+
+        Torchrun.offered = True
+        if os.environ["RANK"] != "0":
+            torchrun = Torchrun()
+            follow(torchrun.join(), torchrun)
 
 
 def _serve(arguments: Arguments) -> int:
