@@ -15,7 +15,7 @@ from logitd.llm import LLM
 
 _ALTERNATIVES = 5
 # A limit is so many times the error that bfloat16 rounding gives transformers itself.
-_HALF_ALLOWANCE, _FLOAT_ALLOWANCE = 3.0, 0.25
+_HALF_ALLOWANCE, _FLOAT_ALLOWANCE = 3.0, 0.05
 _LEAST_LIMIT = 1e-4
 
 
