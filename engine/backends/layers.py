@@ -13,6 +13,7 @@ class Batch:
     """One step's tokens, packed. A tile is a run of rows at consecutive positions of one sequence.
 
     Padding rows belong to no tile, write to slot 0, which nothing reads, and may hold any value, NaN included.
+    Each pass gets a new `positions` object, if only a new view, so a back end may keep what it works out from one.
     """
 
     token_ids: Tensor  # [rows]
@@ -55,6 +56,7 @@ class Linear:
     count: int = 1  # Matrices in the stack. They share the first dimension of each tensor equally.
     activation: Activation = NO_ACTIVATION
     scale: float = 1.0
+    whole_outputs: int = 0  # Of a single matrix, before any split among processes. It may decide the order of sums.
 
     def member(self, index: int) -> "Linear":
         """One matrix of the stack, in the same memory."""

@@ -12,9 +12,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from logitd.engine.backends.base import Backend, Summary
-from logitd.engine.backends.cuda import attention, delta, experts, matmul, rotary, rowwise, sampling, summary
+from logitd.engine.backends.cuda import attention, delta, experts, rotary, rowwise, sampling, summary
 from logitd.engine.backends.cuda.card import describe
 from logitd.engine.backends.cuda.check import check_kernels
+from logitd.engine.backends.cuda.graphs import Graphs
+from logitd.engine.backends.cuda.matmul import matmul
+from logitd.engine.backends.cuda.tiles import Product
+from logitd.engine.backends.cuda.tuning import TileChooser
 from logitd.engine.backends.layers import Attention, Batch, Delta, Groups, Linear, Norm, Router, Walk
 from logitd.engine.sizes import round_up
 from logitd.engine.step import Controls
@@ -32,23 +36,22 @@ class CudaBackend(Backend):
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(device, dtype)
         self.card = describe(device)
-        self._compiled_matmuls: set[tuple[object, ...]] = set()
-        self._first_graph: torch.cuda.CUDAGraph | None = None  # It keeps the shared pool alive.
+        self.tiles = TileChooser(self.card)
+        self._plans = attention.Plans()
+        self._head_scratch: Tensor | None = None
         if not self.card.interpreted:
             large = self.card.memory_bytes > 32 << 30
             self.default_batched_tokens, self.default_sequences = (8192, 1024) if large else (2048, 256)
             self.head_chunk_bytes = 256 << 20 if large else 64 << 20
             self.slow_capture = True
             _find_kernel_cache()
-            # torch's default for captures is one stream per process, on whichever card captured first.
-            self._capture_stream = torch.cuda.Stream()
+            self._graphs = Graphs()
             torch.cuda.empty_cache()
             self._others_bytes = torch.cuda.memory_reserved()  # A trainer's, or another engine's, in this process.
 
     @property
     def arithmetic(self) -> tuple[object, ...]:
-        card = "interpreter" if self.card.interpreted else torch.cuda.get_device_name(self.device)
-        return *super().arithmetic, card, triton.__version__, torch.__version__
+        return *super().arithmetic, self.card.name, triton.__version__, torch.__version__
 
     def embed(self, table: Linear, token_ids: Tensor, out: Tensor) -> None:
         out.copy_(table.rows(token_ids))
@@ -62,16 +65,8 @@ class CudaBackend(Backend):
     def linear(
         self, x: Tensor, layer: Linear, out: Tensor, *, accumulate: bool = False, groups: Groups | None = None
     ) -> None:
-        form = (layer.gated, layer.bias is None, layer.activation, layer.scale, layer.count, accumulate, out.dtype)
-        kind = (layer.weight.shape, layer.in_features, *form)
-        if kind not in self._compiled_matmuls:
-            # All tiles at once, so that no later row count has to wait for the compiler.
-            self._compiled_matmuls.add(kind)
-            for tile in matmul.tiles(self.dtype):
-                matmul.matmul(x, layer, out[:0], accumulate, tile, self.card, groups)
-        columns = layer.weight.shape[0] // layer.count
-        tile = matmul.choose_tile(out.shape[0], columns, layer.count, self.dtype, self.card)
-        matmul.matmul(x, layer, out, accumulate, tile, self.card, groups)
+        product = Product(x, layer, out, accumulate, groups)
+        matmul(product, self.tiles.choose(product), self.card)
 
     def route(self, logits: Tensor, router: Router, chosen: Tensor, shares: Tensor) -> None:
         experts.route(logits, router, chosen, shares)
@@ -84,7 +79,7 @@ class CudaBackend(Backend):
 
     def attend(self, qkv: Tensor, layer: Attention, cache: Tensor, batch: Batch, out: Tensor) -> None:
         queries = rotary.rotate_and_store(qkv, layer, cache, batch)
-        attention.attend(queries, layer, cache, batch, out, self.card)
+        attention.attend(queries, layer, cache, batch, out, self.card, self._plans)
 
     def convolve(self, x: Tensor, weight: Tensor, tails: Tensor, walk: Walk) -> None:
         delta.convolve(x, weight, tails, walk)
@@ -96,13 +91,21 @@ class CudaBackend(Backend):
         return summary.summarize(logits, targets, k)
 
     def sample(self, logits: Tensor, controls: Controls[Tensor]) -> tuple[Tensor, Tensor]:
-        return sampling.sample(logits, controls)
+        return sampling.sample(logits, controls, self._scratch(logits))
+
+    def _scratch(self, logits: Tensor) -> Tensor:
+        """One for all of the head's graphs, whose pool could otherwise hold a copy for each size."""
+        if logits.nbytes > self.head_chunk_bytes:
+            return torch.empty_like(logits)
+        if self._head_scratch is None:
+            self._head_scratch = self.empty(self.head_chunk_bytes // 4)
+        return self._head_scratch
 
     def verify(self, layer: Attention | Delta) -> None:
         check_kernels(self, self.card, layer)
 
     def tile_rows(self, layer: Attention) -> int:
-        queries, heads = attention.tile_shape(layer)
+        queries, heads = attention.tile_shape(layer, self.cache_dtype, self.card)
         return queries // heads
 
     def bucket(self, rows: int) -> int | None:
@@ -114,25 +117,21 @@ class CudaBackend(Backend):
     def capture(self, step: Callable[[], object]) -> Callable[[], object]:
         if self.card.interpreted:
             return step
-        step()  # Nothing may be compiled or loaded while a graph records.
-        graph = torch.cuda.CUDAGraph()
-        pool = self._first_graph.pool() if self._first_graph else None
-        # Other threads, such as a trainer's in the same process, may go on using the card.
-        with torch.cuda.graph(graph, pool=pool, stream=self._capture_stream, capture_error_mode="thread_local"):
-            step()
-        self._first_graph = self._first_graph or graph
-        return graph.replay
+        return self._graphs.record(step)
 
     # torch's pinned allocator reuses a buffer only once the copy that uses it has finished.
 
     def upload(self, array: NDArray[Any]) -> Tensor:
         if self.card.interpreted:
             return super().upload(array)
-        return torch.from_numpy(array).pin_memory().to(self.device, non_blocking=True)
+        source = torch.from_numpy(array)
+        return self._pinned(source).copy_(source).to(self.device, non_blocking=True)
 
     def download(self, tensor: Tensor) -> NDArray[Any]:
-        pinned = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=not self.card.interpreted)
-        return pinned.copy_(tensor, non_blocking=True).numpy()
+        return self._pinned(tensor).copy_(tensor, non_blocking=True).numpy()
+
+    def _pinned(self, like: Tensor) -> Tensor:
+        return torch.empty(like.shape, dtype=like.dtype, device="cpu", pin_memory=not self.card.interpreted)
 
     def fence(self) -> Callable[[], object]:
         if self.card.interpreted:

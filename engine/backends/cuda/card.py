@@ -8,17 +8,25 @@ from logitd.errors import StartupError
 
 
 class Card(NamedTuple):
+    name: str
+    capability: int  # As in sm_90.
     multiprocessors: int
     shared_bytes: int  # The most that one program may use.
     memory_bytes: int
     interpreted: bool = False
 
+    @property
+    def hopper_like(self) -> bool:
+        """Its tensor cores read shared memory themselves, as on Hopper and the data centres' Blackwell."""
+        return 90 <= self.capability < 120
+
 
 def describe(device: torch.device) -> Card:
     if device.type != "cuda":
         # Few multiprocessors, so that small inputs reach every tile shape under Triton's interpreter.
-        return Card(multiprocessors=4, shared_bytes=227 << 10, memory_bytes=1 << 28, interpreted=True)
-    properties: Any = torch.cuda.get_device_properties(device)
-    if properties.major < 8:
-        raise StartupError(f"{properties.name} is too old: logitd needs compute capability 8.0. Use --device cpu.")
-    return Card(properties.multi_processor_count, properties.shared_memory_per_block_optin, properties.total_memory)
+        return Card("interpreter", 90, 4, shared_bytes=227 << 10, memory_bytes=1 << 28, interpreted=True)
+    found: Any = torch.cuda.get_device_properties(device)
+    if found.major < 8:
+        raise StartupError(f"{found.name} is too old: logitd needs compute capability 8.0. Use --device cpu.")
+    sizes = found.multi_processor_count, found.shared_memory_per_block_optin, found.total_memory
+    return Card(found.name, 10 * found.major + found.minor, *sizes)

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from logitd.engine.backends.base import Backend
-from logitd.engine.backends.cuda import matmul
 from logitd.engine.backends.cuda.card import Card
+from logitd.engine.backends.cuda.matmul import matmul
+from logitd.engine.backends.cuda.tiles import Product, candidates
 from logitd.engine.backends.layers import Attention, Batch, Delta, Groups, Linear, Norm, Router, Walk
 from logitd.engine.backends.quantization import FORMS, Form, Quantized
 from logitd.engine.backends.reference import ReferenceBackend
@@ -51,9 +52,10 @@ def _faults(backend: Backend, card: Card, layer: Attention | Delta) -> Iterator[
     if not torch.equal(actual["decode attention"], actual["prefill attention"][_DECODED]):
         yield "decode and prefill attention give different bits"
     x, linear = _Probe(backend).product(gated=False)
-    outs = backend.empty(len(matmul.tiles(backend.dtype)), _ROWS, _WIDTH)
-    for tile, out in zip(matmul.tiles(backend.dtype), outs, strict=True):
-        matmul.matmul(x, linear, out, False, tile, card)
+    tiles = candidates(Product(x, linear, x), card)
+    outs = backend.empty(len(tiles), _ROWS, _WIDTH)
+    for tile, out in zip(tiles, outs, strict=True):
+        matmul(Product(x, linear, out), tile, card)
     if not (outs == outs[0]).all():
         yield "a matmul's bits depend on the number of rows"
 

@@ -116,7 +116,7 @@ def _group(chosen: tl.tensor, order: tl.tensor, starts: tl.tensor, products: tl.
 
 
 def group(chosen: Tensor, groups: Groups) -> None:
-    _group[(len(groups.starts),)](chosen, groups.order, groups.starts, len(groups.order), BLOCK=COLUMNS)
+    _group[(len(groups.starts),)](chosen, *groups, len(groups.order), BLOCK=COLUMNS, enable_fp_fusion=False)
 
 
 @triton.jit

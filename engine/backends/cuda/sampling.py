@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from logitd.engine.backends.cuda.summary import LANES, WARPS, aligned
+from logitd.engine.backends.cuda.summary import LANES, OPTIONS, aligned
 from logitd.engine.sizes import ceildiv
 from logitd.engine.step import Controls
 
@@ -145,10 +145,10 @@ def _sample(
     tl.store(cutoffs + row, cutoff)
 
 
-def sample(logits: Tensor, controls: Controls[Tensor]) -> tuple[Tensor, Tensor]:
+def sample(logits: Tensor, controls: Controls[Tensor], scratch: Tensor) -> tuple[Tensor, Tensor]:
+    """`scratch` is at least as large as the logits."""
     rows, vocab = logits.shape
     ids, cutoffs = logits.new_empty(rows, dtype=torch.int32), logits.new_empty(rows)
     blocks = triton.next_power_of_2(ceildiv(vocab, LANES.value))
-    scratch = logits.new_empty(rows, vocab)
-    _sample[(rows,)](aligned(logits), scratch, *controls, ids, cutoffs, vocab, blocks, num_warps=WARPS)
+    _sample[(rows,)](aligned(logits), scratch, *controls, ids, cutoffs, vocab, blocks, **OPTIONS)
     return ids, cutoffs

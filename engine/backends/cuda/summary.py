@@ -14,7 +14,7 @@ from logitd.engine.backends.base import Summary
 from logitd.engine.sizes import ceildiv
 
 LANES = tl.constexpr(4096)
-WARPS = 16
+OPTIONS = {"num_warps": 16, "enable_fp_fusion": False}
 _MOST_PICKED = 256  # Tokens are picked one at a time, so beyond this a sort is faster.
 _SORTED_AT_ONCE = 1 << 22  # Logits. A sort takes about ten times their memory.
 _LAST_ID = tl.constexpr(2**31 - 1)
@@ -107,9 +107,8 @@ def summarize(logits: Tensor, targets: Tensor, k: int) -> Summary:
     top_ids, top_logits = ranks.new_empty(rows, k), logits.new_empty(rows, k)
     picked = k if k <= _MOST_PICKED else 0
     lane_depth = triton.next_power_of_2(ceildiv(vocab, LANES.value))
-    _summarize[(rows,)](
-        aligned(logits), targets, statistics, ranks, top_ids, top_logits, picked, vocab, lane_depth, num_warps=WARPS
-    )
+    results = (statistics, ranks, top_ids, top_logits)
+    _summarize[(rows,)](aligned(logits), targets, *results, picked, vocab, lane_depth, **OPTIONS)
     if picked < k:
         step = max(1, _SORTED_AT_ONCE // vocab)
         for start in range(0, rows, step):

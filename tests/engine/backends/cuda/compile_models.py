@@ -1,11 +1,15 @@
-"""Compiles the benchmark models' kernels for cards that need not be present, and prints one JSON line for each.
+"""Compiles models' kernels for cards that need not be present, and prints one JSON line of statistics for each.
+
+    python -m tests.engine.backends.cuda.compile_models MODELS CAPABILITY...
 
 It is a program of its own because a process either interprets Triton or compiles it.
 """
 
 import json
 import re
+import subprocess
 import sys
+from tempfile import NamedTemporaryFile
 from types import SimpleNamespace
 
 import torch
@@ -17,6 +21,7 @@ from triton.runtime import JITFunction
 from benchmarks.gpu_workloads import LLAMA_8B, QWEN_06B
 from logitd.engine.backends.cuda.backend import CudaBackend
 from logitd.engine.backends.cuda.card import Card
+from logitd.engine.backends.cuda.tuning import TileChooser
 from logitd.engine.backends.layers import Batch
 from logitd.engine.backends.quantization import FLOAT4, FLOAT8, INT4, INT8
 from logitd.engine.key_offsets import with_key_offsets
@@ -24,24 +29,34 @@ from logitd.engine.models.decoder import Decoder
 from logitd.engine.models.families import describe
 from logitd.engine.step import Controls
 
-CARDS = {80: Card(108, 163 << 10, 80 << 30), 90: Card(132, 227 << 10, 80 << 30)}
-BENCHMARKED = [
-    ({**config, "num_hidden_layers": 1}, form)
-    for config, form in ((LLAMA_8B, None), (QWEN_06B, None), (QWEN_06B, INT8))
-]
+CARDS = {
+    80: Card("A100", 80, 108, 163 << 10, 80 << 30),
+    89: Card("RTX 4090", 89, 128, 99 << 10, 24 << 30),
+    90: Card("H100", 90, 132, 227 << 10, 80 << 30),
+    100: Card("B200", 100, 148, 227 << 10, 180 << 30),
+}
 # transformers' default sizes are those of published models. One layer of each kind is enough.
 _TWO_KINDS = ["sliding_attention", "full_attention"]
-FAMILIES = [
-    ({"model_type": model_type, "num_hidden_layers": 1} | config, None)
-    for model_type, config in {
-        "deepseek_v3": {"first_k_dense_replace": 0},
-        "gemma4_text": {"num_hidden_layers": 4, "layer_types": _TWO_KINDS * 2, "num_kv_shared_layers": 2},
-        "gpt_neox": {},
-        "gpt_oss": {},
-        "ministral3": {},
-        "qwen3_next": {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]},
-    }.items()
-] + [({**QWEN_06B, "num_hidden_layers": 1}, form) for form in (FLOAT8, INT4, FLOAT4)]
+_FAMILIES = {
+    "deepseek_v3": {"first_k_dense_replace": 0},
+    "gemma4_text": {"num_hidden_layers": 4, "layer_types": _TWO_KINDS * 2, "num_kv_shared_layers": 2},
+    "gpt_neox": {},
+    "gpt_oss": {},
+    "ministral3": {},
+    "qwen3_next": {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]},
+}
+_QWEN = QWEN_06B | {"num_hidden_layers": 1}
+# Each is a config, its weights' form and their type.
+MODELS = {
+    "qwen": [(_QWEN, None, torch.bfloat16)],
+    "llama": [(LLAMA_8B | {"num_hidden_layers": 1}, None, torch.bfloat16)],
+    "float32": [(_QWEN, None, torch.float32)],
+    "forms": [(_QWEN, form, torch.bfloat16) for form in (INT8, FLOAT8, INT4, FLOAT4)],
+    "families": [
+        ({"model_type": name, "num_hidden_layers": 1} | config, None, torch.bfloat16)
+        for name, config in _FAMILIES.items()
+    ],
+}
 
 
 def step(backend, model, rows, tiles, slots, k):
@@ -59,25 +74,27 @@ def step(backend, model, rows, tiles, slots, k):
     backend.summarize(logits, columns[3], k)
 
 
-def compile_for(architecture, models):
-    kernels, launch = {}, JITFunction.run
+def compile_for(card, models):
+    kernels, constants, launch = {}, {}, JITFunction.run
 
     def compile_only(self, *arguments, warmup, **options):
         kernel = launch(self, *arguments, warmup=True, **options)
         kernels[kernel.hash] = kernel
+        constants[kernel.hash] = {name: value for name, value in options.items() if name.isupper()}
 
     JITFunction.run = compile_only
     triton.runtime.driver.set_active(
         SimpleNamespace(
-            get_current_device=lambda: architecture,
+            get_current_device=lambda: card.capability,
             get_current_stream=lambda _: 0,
-            get_current_target=lambda: GPUTarget("cuda", architecture, 32),
+            get_current_target=lambda: GPUTarget("cuda", card.capability, 32),
         )
     )
     late = set()
-    for config, quantization in models:
-        backend = CudaBackend(torch.device("meta"), torch.bfloat16)
-        backend.card, backend.quantization = CARDS[architecture], quantization
+    for config, quantization, dtype in models:
+        backend = CudaBackend(torch.device("meta"), dtype)
+        backend.card, backend.tiles, backend.quantization = card, TileChooser(card), quantization
+        backend.tiles.drop = fail
         model = Decoder(describe(AutoConfig.for_model(**config), "it"), backend, max_model_len=4096, max_rows=8192)
         step(backend, model, rows=8192, tiles=512, slots=1, k=0)
         at_start = set(kernels)
@@ -85,21 +102,37 @@ def compile_for(architecture, models):
             step(backend, model, rows, tiles=-(-rows // 2), slots=400_000 + rows, k=min(rows, 20))
         late |= set(kernels) - at_start
     JITFunction.run = launch
-
     for key, kernel in kernels.items():
-        ptx = kernel.asm["ptx"]
-        record = {
-            "triton": triton.__version__,
-            "architecture": architecture,
-            "name": kernel.name,
-            "late": key in late,
-            "spare_shared_bytes": CARDS[architecture].shared_bytes - kernel.metadata.shared,
-            "products": sorted(set(re.findall(r"(wgmma|mma)\.(?:mma_async\.)?sync\.aligned\.m\d+n\d+(k\d+)", ptx))),
-            "prefetches": "cp.async.cg" in ptx,
-        }
-        print(json.dumps(record))
+        print(json.dumps({"late": key in late, **statistics(kernel, card), **constants[key]}))
+
+
+def fail(_, tile, fault):
+    sys.exit(f"The {tile} tile {fault}")
+
+
+def statistics(kernel, card):
+    ptx = kernel.asm["ptx"]
+    with NamedTemporaryFile() as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    products = re.findall(r"(wgmma|mma)\.(?:mma_async\.)?sync\.aligned\.m\d+n\d+(k\d+)", ptx)
+    products += re.findall(r"(tcgen05)\.mma\.\S*kind::(\w+)", ptx)
+    return {
+        "triton": triton.__version__,
+        "capability": card.capability,
+        "name": kernel.name,
+        "spare_shared_bytes": card.shared_bytes - kernel.metadata.shared,
+        "registers": int(re.search(r"REG:(\d+)", usage)[1]),
+        "spilled_bytes": int(re.search(r"STACK:(\d+)", usage)[1]),
+        "barriers": len(re.findall(r"\bbar(?:rier)?\.(?:cta\.)?sync", ptx)),
+        "scalar_atomics": len(re.findall(r"\b(?:atom|red)\.global\.(?:gpu\.|relaxed\.)*add\.f32", ptx)),
+        "products": sorted({" ".join(product) for product in products}),
+        "prefetches": "cp.async.cg" in ptx or "cp.async.bulk" in ptx,
+        "fuses": kernel.metadata.enable_fp_fusion,
+    }
 
 
 if __name__ == "__main__":
-    for architecture in CARDS:
-        compile_for(architecture, FAMILIES if "families" in sys.argv else BENCHMARKED)
+    for capability in sys.argv[2:]:
+        compile_for(CARDS[int(capability)], [model for name in sys.argv[1].split(",") for model in MODELS[name]])

@@ -139,7 +139,7 @@ def test_the_memory_share_leaves_out_what_the_process_held_before(monkeypatch, o
     cuda.mem_get_info.return_value = (70 - others << 30, 80 << 30)
     with monkeypatch.context() as patch:
         patch.setattr(torch, "cuda", cuda)
-        patch.setattr(module, "describe", lambda _: Card(132, 227 << 10, 80 << 30))
+        patch.setattr(module, "describe", lambda _: Card("H100", 90, 132, 227 << 10, 80 << 30))
         budget = module.CudaBackend(torch.device("cuda"), torch.float16).cache_budget(lambda: None, share)
     assert budget == (expected << 30) - (768 << 20)
 

@@ -1,10 +1,9 @@
-"""Every kernel that Llama-3.1-8B and Qwen3-0.6B use, compiled to machine code for the A100 and the H100."""
+"""Every kernel, compiled to machine code for the A100, the RTX 4090, the H100 and the B200."""
 
 import json
 import os
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -12,59 +11,57 @@ import pytest
 pytest.importorskip("triton")
 
 OLDEST_TRITON = Path(sys.prefix, "triton-oldest")  # `make test` installs it.
-NAMES = {"_matmul", "_norm", "_place", "_attend", "_fold_spans", "_summarize", "_sample"}
+DENSE = {"_matmul", "_norm", "_place", "_plan", "_attend", "_fold_spans", "_summarize", "_sample"}
+OTHERS = {"_multiply", "_route", "_group", "_mix", "_convolve", "_recur"}
+INSTRUCTIONS = {80: "mma k16", 89: "mma k16", 90: "wgmma k16", 100: "tcgen05 f16"}
+QUICK = [("installed", "qwen", 89), ("installed", "qwen", 90), ("oldest", "qwen", 90)]
+SWEEP = [
+    *(("installed", "qwen", capability) for capability in (80, 100)),
+    *(("oldest", "qwen", capability) for capability in (80, 89, 100)),
+    *(("installed", models, capability) for models in ("llama", "float32") for capability in INSTRUCTIONS),
+    *(("installed", models, capability) for models in ("forms", "families") for capability in (89, 90)),
+]
+CASES = [*QUICK, *(pytest.param(case, marks=pytest.mark.slow) for case in SWEEP)]
 
 
-def compile_with(first_on_path, *arguments):
-    path = [*first_on_path, Path(__file__).parents[4], *sys.path]
-    env = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(map(str, path))}
-    return subprocess.check_output([sys.executable, Path(__file__).with_name("compile_models.py"), *arguments], env=env)
+@pytest.fixture(scope="module", params=CASES, ids=lambda case: "-".join(map(str, case)))
+def case(request):
+    return request.param
 
 
 @pytest.fixture(scope="module")
-def outputs():
-    """By release of Triton. The two compile side by side."""
-    paths = {"installed": []} | ({"oldest": [OLDEST_TRITON]} if OLDEST_TRITON.is_dir() else {})
-    with ThreadPoolExecutor() as pool:
-        return dict(zip(paths, pool.map(compile_with, paths.values()), strict=True))
-
-
-@pytest.fixture(params=["installed", "oldest"])
-def kernels(request, outputs):
-    if request.param not in outputs:
+def kernels(case):
+    release, models, capability = case
+    if release == "oldest" and not OLDEST_TRITON.is_dir():
         pytest.skip(f"{OLDEST_TRITON} is missing")
-    records = [json.loads(line) for line in outputs[request.param].splitlines()]
-    assert request.param == "installed" or records[0]["triton"] == "3.6.0"
+    path = [*[OLDEST_TRITON] * (release == "oldest"), Path(__file__).parents[4], *sys.path]
+    env = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(map(str, path))}
+    command = [sys.executable, Path(__file__).with_name("compile_models.py"), models, str(capability)]
+    records = [json.loads(line) for line in subprocess.check_output(command, env=env).splitlines()]
+    assert release == "installed" or records[0]["triton"] == "3.6.0"
     return records
 
 
-@pytest.mark.parametrize("architecture", [80, 90])
-def test_every_kernel_compiles_within_shared_memory(kernels, architecture):
-    kernels = [kernel for kernel in kernels if kernel["architecture"] == architecture]
-    assert {kernel["name"] for kernel in kernels} == NAMES
-    assert [kernel for kernel in kernels if kernel["spare_shared_bytes"] < 0] == []
-
-
-@pytest.mark.slow
-def test_the_other_families_kernels_compile_at_their_real_shapes():
-    kernels = [json.loads(line) for line in compile_with([], "families").splitlines()]
-    assert {kernel["name"] for kernel in kernels} == NAMES | {
-        "_multiply",
-        "_route",
-        "_group",
-        "_mix",
-        "_convolve",
-        "_recur",
-    }
+def test_every_kernel_compiles_at_the_first_step_and_within_shared_memory(case, kernels):
+    assert {kernel["name"] for kernel in kernels} >= DENSE | (OTHERS if case[1] == "families" else set())
     assert [kernel for kernel in kernels if kernel["spare_shared_bytes"] < 0 or kernel["late"]] == []
 
 
-def test_nothing_is_compiled_after_the_first_step(kernels):
-    assert [kernel for kernel in kernels if kernel["late"]] == []
+def test_no_kernel_lets_the_compiler_fuse_products_or_has_scalar_atomics(kernels):
+    assert [kernel for kernel in kernels if kernel["fuses"] or kernel["scalar_atomics"]] == []
 
 
-def test_all_tiles_use_one_tensor_core_instruction_and_prefetch(kernels):
+def test_all_tiles_use_one_tensor_core_instruction_and_prefetch(case, kernels):
+    _, models, capability = case
+    expected = INSTRUCTIONS[capability]
+    if models == "float32":
+        expected = expected.replace("k16", "k8").replace("f16", "tf32")
     for kernel in kernels:
-        if kernel["name"] in ("_matmul", "_attend"):
-            assert kernel["products"] == [["wgmma" if kernel["architecture"] == 90 else "mma", "k16"]]
-            assert kernel["prefetches"]
+        multiplies = kernel["name"].endswith("_matmul") and kernel.get("STAGE") != "sum"
+        if multiplies or (kernel["name"] == "_attend" and models in ("qwen", "llama")):
+            assert kernel["products"] == [expected] and kernel["prefetches"], kernel
+
+
+def test_the_benchmarked_models_keep_their_values_in_registers(case, kernels):
+    most = 64 if case[1] in ("qwen", "llama") else 4096
+    assert [kernel for kernel in kernels if kernel["spilled_bytes"] > most] == []
