@@ -1,10 +1,15 @@
 """The settings that `logitd serve`, `logitd score` and `LLM` share. A field's description is its help text."""
 
-from typing import Literal
+from collections.abc import Mapping
+from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 LogprobsMode = Literal["raw_logprobs", "processed_logprobs", "raw_logits", "processed_logits"]
+
+
+def _as_pairs(modules: object) -> object:
+    return [f"{name}={path}" for name, path in modules.items()] if isinstance(modules, Mapping) else modules
 
 
 class EngineConfig(BaseModel):
@@ -21,6 +26,10 @@ class EngineConfig(BaseModel):
     tensor_parallel_size: int = Field(1, ge=1, description="split the model over N devices; results stay the same")
     tensor_parallel_timeout: float = Field(
         120, ge=2, le=1e6, description="seconds that one of those may be silent, or a step may take, before all stop"
+    )
+
+    lora_modules: Annotated[tuple[Annotated[str, Field(pattern="^[^=]+=.")], ...], BeforeValidator(_as_pairs)] = Field(
+        (), description="LoRA adapters to serve, each as NAME=PATH"
     )
 
     max_model_len: int | None = Field(None, ge=1, description="the longest context; by default the model's")

@@ -7,7 +7,7 @@ import os
 import threading
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -16,18 +16,28 @@ from typing import Any, Literal, TypeVar
 
 import torch
 
+from logitd.engine.adapters import ServedAdapters
 from logitd.engine.config import EngineConfig
-from logitd.engine.models.checkpoint import locate
 from logitd.engine.models.group import ALONE
+from logitd.engine.models.peft import AdapterSource
+from logitd.engine.origin import find_origin
 from logitd.engine.parallel.leader import Leader
-from logitd.engine.request import Request
+from logitd.engine.request import DEFAULT_ADAPTER, Request
 from logitd.engine.scheduling.scheduler import Scheduler
 from logitd.engine.scheduling.step_builder import Ledger
+from logitd.engine.sleep import TAGS, Sleep, Tag
 from logitd.engine.startup import BackendFactory, exercise, start, tuned_backend
 from logitd.engine.step import StepResult
 from logitd.engine.updates import EngineStats, Update, WeightsId
 from logitd.engine.weights import WeightChange, WeightSource
-from logitd.errors import EngineError, LogitdError, StartupError
+from logitd.errors import (
+    EngineError,
+    InvalidRequestError,
+    LogitdError,
+    StartupError,
+    UnavailableError,
+    UnknownModelError,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -47,7 +57,7 @@ class Engine:
 
     def __init__(self, config: EngineConfig, backend_factory: BackendFactory = tuned_backend) -> None:
         self.config = config
-        self.folder = locate(config.model, config.revision, weights=config.load_format != "dummy")
+        self.origin = find_origin(config)
         self.failure: Exception | None = None
         self._backend_factory = backend_factory
         self._group = ALONE
@@ -62,6 +72,9 @@ class Engine:
         self._when_quiet: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
         self._in_flight: deque[tuple[Ledger, Callable[[], StepResult]]] = deque()
         self._step_began: float | None = None
+        self._scheduler: Scheduler
+        self._adapters: ServedAdapters
+        self._sleep: Sleep
         # Loading happens on the engine's thread too, because thread pools and the current device are per thread.
         self._loading = True
         ready: Future[None] = Future()
@@ -75,6 +88,11 @@ class Engine:
 
     def stats(self) -> EngineStats:
         return self._stats
+
+    def check_awake(self) -> None:
+        """Unless requests are held back anyway, raise the error that a new one would get."""
+        if not self._paused and (refusal := self.sleep_state.refusal):
+            raise refusal
 
     def stalled_for(self) -> float:
         """Seconds spent in the current step; 0 between steps."""
@@ -119,19 +137,77 @@ class Engine:
     def reset_prefix_cache(self) -> Future[WeightsId]:
         return self._call(lambda: self._scheduler.reset_cache(), lambda: self.weights)
 
-    def update_weights(self, source: WeightSource, *, version: int | None = None) -> Future[WeightChange]:
+    def update_weights(
+        self, source: WeightSource, *, version: int | None = None, subset: bool = False
+    ) -> Future[WeightChange]:
         """Read the weights now, and replace all or none. Unless paused with "keep", submitted requests finish first."""
         with self._while_usable():
             served = self._served
-        staged = served.stage(source)
+        staged = served.stage(source, subset=subset)
 
         def replace() -> WeightChange:
-            change = served.replace(*staged, version)
+            if subset and self._sleep.state.weights_lost:
+                raise InvalidRequestError("sleep at level 2 has discarded the weights, so all are needed", "subset")
+            self._sleep.end(["weights"])
+            change = self._served.replace(*staged, version)
             self.weights = change.weights
+            self._sleep.note_update()
+            self._adapters.change_base(change.weights)
+            if not subset:  # These weights are now the model, with nothing on top.
+                self._adapters.unload(DEFAULT_ADAPTER)
             self._scheduler.change_weights(change.weights)
             return change
 
         return self._call(self._admit, replace, when_quiet=True)
+
+    def load_adapter(self, name: str, source: AdapterSource, *, version: int | None = None) -> Future[WeightsId]:
+        """Read the adapter now, and load it between two steps. Running requests keep the one that they began with."""
+        with self._while_usable():
+            adapters = self._adapters
+        staged = adapters.stage(source, "the adapter")
+
+        def load() -> WeightsId:
+            self._sleep.end(["weights"])
+            return self._adapters.load(name, staged, version)
+
+        return self._call(self._admit, load)
+
+    def unload_adapter(self, name: str) -> Future[WeightsId]:
+        def unload() -> WeightsId:
+            if name not in self._adapters.by_name:
+                raise UnknownModelError(f"no adapter is named {name!r:.200}", "lora_name")
+            self._adapters.unload(name)
+            return self.weights
+
+        return self._call(self._admit, unload)
+
+    def sleep(self, level: Literal[1, 2] = 1, mode: Literal["abort", "wait"] = "wait") -> Future[WeightsId]:
+        """Give the memory of the cache and the weights back. Level 2 keeps no copy of the weights or the adapters."""
+
+        def begin() -> None:
+            self._admit()
+            for request in list(self._scheduler.requests) if mode == "abort" else ():
+                self._abort(request)
+
+        def fall_asleep() -> WeightsId:
+            self._scheduler.change_weights(self.weights)  # Requests that a pause has kept are computed again.
+            if level == 2:
+                for request in [request for request, active in self._scheduler.requests.items() if active.adapter]:
+                    self._abort(request)
+                for name in self._adapters.by_name:
+                    self._adapters.unload(name)
+                self._adapters.free_all_but(())
+            self._sleep.begin(keep_weights=level == 1)
+            return self.weights
+
+        return self._call(begin, fall_asleep, when_quiet=True)
+
+    def wake_up(self, tags: Collection[Tag] = TAGS) -> Future[WeightsId]:
+        def wake() -> WeightsId:
+            self._sleep.end(tags)
+            return self.weights
+
+        return self._call(lambda: None, wake)
 
     def close(self) -> None:
         """Fail what is unfinished, and stop the thread."""
@@ -178,6 +254,10 @@ class Engine:
         if done.set_running_or_notify_cancel():
             try:
                 result = action()
+            except (InvalidRequestError, UnavailableError) as error:  # These leave the engine sound.
+                self._publish()
+                done.set_exception(error)
+                return
             except Exception:
                 done.set_exception(EngineError("The engine has failed."))
                 raise
@@ -208,20 +288,28 @@ class Engine:
                 self._shut_down()
 
     def _load(self) -> None:
+        settings, folder = self.origin.settings, self.origin.folder
         if self.config.tensor_parallel_size > 1:
             wake = partial(self._inbox.put, lambda: None)
-            self._group = Leader(self.config, self.folder, self._backend_factory, wake)
-        started = start(self.config, self.folder, self._backend_factory, self._group)
+            self._group = Leader(settings, folder, self._backend_factory, wake)
+        started = start(settings, folder, self._backend_factory, self._group)
         self._runner, self._served, capacity, speculation, self._drafter = started
-        self.weights, self.weight_count = self._served.id, self._runner.model.spec.weight_count
+        self.weights, self.weight_count = self._served.id, self._runner.model.spec.weight_count * self._group.size
         self.vocab_size, self.max_model_len = capacity.vocab_size, capacity.max_model_len
         self._scheduler = Scheduler(
             capacity, self.weights, prefix_caching=self.config.enable_prefix_caching, speculation=speculation
         )
+        self._sleep = Sleep(self._runner, self._drafter.runner if self._drafter else None)
+        self._adapters = ServedAdapters(self._runner, self.weights)
+        for name, source in self.origin.adapters.items():
+            try:
+                self._adapters.load(name, self._adapters.stage(source, f"The adapter in {source}"))
+            except (InvalidRequestError, UnavailableError) as error:
+                raise StartupError(str(error)) from error
         self._publish()
 
     def _turn(self) -> None:
-        quiet = not self._in_flight and (self._frozen or not self._scheduler.requests)
+        quiet = not self._in_flight and (self._stands_still or not self._scheduler.requests)
         if self._when_quiet and (quiet or self._when_quiet[0][1].cancelled()):
             self._answer(*self._when_quiet.popleft())
         elif quiet:
@@ -234,15 +322,27 @@ class Engine:
         stepped = self._step()
         self._step_began = None
         self._publish()
-        if not (stepped or self._frozen) and self._scheduler.requests:
+        if self._adapters.retired:
+            self._adapters.free_all_but({active.adapter for active in self._scheduler.requests.values()})
+        if not (stepped or self._stands_still) and self._scheduler.requests:
             with suppress(Empty):
                 self._inbox.get(timeout=_POLL_SECONDS)()
 
     def _admit(self) -> None:
         if not (self._paused or self._when_quiet):
             for request in self._held_back:
-                self._scheduler.add(request)
+                adapter = self._adapters.by_name.get(request.adapter) if request.adapter else None
+                self._scheduler.add(request, adapter)
+                if refusal := self._sleep.state.refusal:
+                    self._scheduler.end(request, "error", refusal)
+                elif not adapter and request.adapter not in (None, DEFAULT_ADAPTER):
+                    gone = UnknownModelError(f"the adapter {request.adapter!r} was unloaded before this request began")
+                    self._scheduler.end(request, "error", gone)
             self._held_back.clear()
+
+    @property
+    def _stands_still(self) -> bool:
+        return self._frozen or any(self._sleep.state)
 
     def _abort(self, request: Request) -> None:
         if request in self._held_back:
@@ -253,7 +353,7 @@ class Engine:
     def _step(self) -> bool:
         """Return whether there was anything to launch or to read."""
         scheduler, in_flight = self._scheduler, self._in_flight
-        scheduled = scheduler.schedule() if scheduler.requests and not self._frozen else None
+        scheduled = scheduler.schedule() if scheduler.requests and not self._stands_still else None
         if not (scheduled or in_flight):
             return False
         # With overlap, the newest step stays unread until the next one has been launched.
@@ -281,7 +381,7 @@ class Engine:
         stats = self._scheduler.stats(sum(len(request.sequences) for request in self._held_back))
         if repeated := self._runner.repeated_rows:
             stats = dataclasses.replace(stats, forward_rows=stats.forward_rows + repeated)
-        self._stats = stats
+        self._stats, self.adapters, self.sleep_state = stats, self._adapters.by_name, self._sleep.state
         self._deliver(self._scheduler.take_updates())
 
     def _deliver(self, updates: list[Update]) -> None:
@@ -315,7 +415,7 @@ class Engine:
         self._in_flight.clear()
         self._when_quiet.clear()
         self._scheduler.stop_guessing()
-        del self._runner, self._served, self._drafter
+        del self._runner, self._served, self._drafter, self._adapters, self._sleep
         self._group.close()
 
     def _stop_error(self) -> EngineError:

@@ -1,6 +1,7 @@
 """Runs the steps of a model that has recurrent layers."""
 
 import torch
+from torch import Tensor
 
 from logitd.engine.backends.base import Backend
 from logitd.engine.backends.layers import Walk
@@ -24,6 +25,9 @@ class RecurrentRunner(RepeatingRunner):
         super().allocate(room)
         self._states = self.model.new_states(room.states)
         self._cache = StateCache(room.states, room.slots, *self._slot_table.shape)
+
+    def _cache_tensors(self) -> list[Tensor]:
+        return [*super()._cache_tensors(), *(tensor for states in self._states for tensor in states)]
 
     def _enter_slots(self, step: Step) -> None:
         super()._enter_slots(step)

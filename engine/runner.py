@@ -1,6 +1,6 @@
 """Runs steps on the device: it owns the static input buffers, the caches and the captured steps."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import NamedTuple
 
@@ -10,9 +10,12 @@ from torch import Tensor
 
 from logitd.engine.backends.base import Backend
 from logitd.engine.backends.layers import Attention, Batch
+from logitd.engine.backends.low_rank import AdapterRows, sort_rows
 from logitd.engine.head import Head
 from logitd.engine.key_offsets import with_key_offsets
 from logitd.engine.models.decoder import Decoder, Memory
+from logitd.engine.models.peft import Pair
+from logitd.engine.stash import Stash
 from logitd.engine.step import NO_PLACES, Ints, Places, Step, StepResult
 
 # The rows of the input buffer, in the order of `Batch`'s fields.
@@ -37,6 +40,10 @@ class Runner:
         self.layers = with_key_offsets(model.attention, backend)
         self._tile_rows = min(map(backend.tile_rows, model.attention))
         self._inputs = backend.empty(6 * max_rows, dtype=torch.int32)
+        self._adapter_rows = backend.empty(4 * max_rows, dtype=torch.int32)
+        self._regain_weights: Callable[[], object] | None = None  # While they are released.
+        self._stash: Stash | None = None
+        self._released_room: Room | None = None
         self._seats, self._max_rows = seats, max_rows
         self.allocate(Room(0))
         # The back end chooses the caches' form, so it is read from the padding slot.
@@ -55,11 +62,48 @@ class Runner:
     def allocate(self, room: Room) -> None:
         """Make the caches, with the padding slot besides. Final hidden states are kept too: they answer any later k."""
         backend, model, slots = self.backend, self.model, room.slots
-        self._replays: dict[int, Callable[[], object]] = {}
+        self._room = room
+        self._replays: dict[tuple[int, bool], Callable[[], object]] = {}  # By bucket, and whether adapters take part.
+        self._slot_adapters = np.zeros(slots + 1, np.int32)
         self._caches = backend.new_caches(slots + 1, model.attention, windowed=room.berths and room.berths + 1)
         self._hidden_cache = backend.empty(slots + 1, model.hidden_size, dtype=backend.activation_dtype)
         longest = min(model.max_model_len, max(slots, self._max_rows))  # No sequence outgrows the cache.
         self._slot_table = backend.empty(self._seats, longest, dtype=torch.int32)
+
+    def load_adapter(self, index: int, pairs: Mapping[str, Pair]) -> None:
+        self._change_adapters(partial(self.model.adapters.load, index, pairs))
+
+    def unload_adapter(self, index: int) -> None:
+        self._change_adapters(partial(self.model.adapters.unload, index))
+
+    def release_cache(self) -> None:
+        """This and the next three do nothing if it is done already."""
+        if not self._released_room:
+            self._released_room = self._room
+            self.backend.release(self._cache_tensors())
+            self.allocate(Room(0))
+
+    def regain_cache(self) -> None:
+        if self._released_room:
+            self.allocate(self._released_room)
+            self._released_room = None
+
+    def release_weights(self, *, keep: bool) -> None:
+        if not self._regain_weights:
+            weights, scratch = self.model.large_tensors()
+            self._stash = Stash(weights) if keep else None
+            self._replays.clear()
+            self._regain_weights = self.backend.release(weights + scratch)
+        elif not keep:
+            self._stash = None
+
+    def regain_weights(self) -> None:
+        if self._regain_weights:
+            self._regain_weights()
+            if self._stash:
+                self._stash.restore()
+            self._regain_weights = self._stash = None
+            self.model.adapters.relink()
 
     def bucket(self, rows: int) -> int | None:
         bucket = self.backend.bucket(rows)
@@ -68,6 +112,7 @@ class Runner:
     def launch(self, step: Step) -> Callable[[], StepResult]:
         """Start a step without waiting for the device. The returned call waits, and gives the result."""
         self._enter_slots(step)
+        self._slot_adapters[step.rows.slots] = step.adapters
         if len(step.rows.slots):
             self._forward(step)
         result, collectors = self.head.launch(step.head, self._hidden_cache)
@@ -80,6 +125,24 @@ class Runner:
             return result
 
         return collect
+
+    def _change_adapters(self, change: Callable[[], None]) -> None:
+        before = self.model.adapters.shape
+        change()
+        if self.model.adapters.shape != before:
+            self._replays = {key: replay for key, replay in self._replays.items() if not key[1]}
+
+    def _adapted(self, slots: Ints, place: Tensor | None = None) -> AdapterRows | None:
+        """For rows that have these slots; None if all are the base model's. A captured step needs a fixed `place`."""
+        if not (of_rows := self._slot_adapters[slots]).any():
+            return None
+        count, tile_rows = self.model.adapters.shape.adapters, self.backend.adapter_tile_rows
+        packed = self.backend.upload(sort_rows(of_rows, count, tile_rows))
+        packed = packed if place is None else place[: len(packed)].copy_(packed)
+        return AdapterRows(packed[: len(slots)], packed[len(slots) :].view(-1, 3))
+
+    def _cache_tensors(self) -> list[Tensor]:
+        return [*self._caches, self._hidden_cache, self._slot_table]
 
     def _enter_slots(self, step: Step) -> None:
         self._enter(self._slot_table, Places(*map(np.concatenate, zip(step.reused, step.rows, strict=True))))
@@ -95,12 +158,13 @@ class Runner:
         inputs = self._inputs[: packed.size].view(packed.shape)
         inputs.copy_(self.backend.upload(packed))
         self._fill_in_tokens(step, inputs)
+        adapted = self._adapted(packed[SLOT], self._adapter_rows) if self.model.adapters.layers else None
         if bucket is None:
-            self._run_model(inputs, tiles)
+            self._run_model(inputs, tiles, adapted)
         else:
-            if bucket not in self._replays:
-                self._replays[bucket] = self.backend.capture(partial(self._run_model, inputs, bucket))
-            self._replays[bucket]()
+            if (key := (bucket, adapted is not None)) not in self._replays:
+                self._replays[key] = self.backend.capture(partial(self._run_model, inputs, bucket, adapted))
+            self._replays[key]()
         self._hidden_cache[inputs[SLOT, :rows]] = self.model.hidden[:rows]
 
     def _fill_in_tokens(self, step: Step, inputs: Tensor) -> None:
@@ -113,7 +177,7 @@ class Runner:
     def _batch_of(self, layer: Attention, batch: Batch) -> Batch:
         return batch
 
-    def _run_model(self, inputs: Tensor, tiles: int) -> None:
+    def _run_model(self, inputs: Tensor, tiles: int, adapted: AdapterRows | None) -> None:
         token_ids, positions, slots, seats, starts, sizes = inputs
         batch = Batch(token_ids, positions, slots, seats, starts[:tiles], sizes[:tiles], self._slot_table)
 
@@ -121,7 +185,7 @@ class Runner:
             layer = self.layers[index]
             self.backend.attend(qkv, layer, self._caches[index], self._batch_of(layer, batch), out)
 
-        self.model.forward(token_ids, positions, attend, self._memory(len(token_ids), tiles))
+        self.model.forward(token_ids, positions, attend, self._memory(len(token_ids), tiles), adapted)
 
     def _pack(self, step: Step, width: int) -> tuple[Ints, int]:
         """Lay the step's rows and tiles out in one array, for one copy. Zeros are padding."""

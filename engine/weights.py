@@ -44,14 +44,14 @@ class ServedWeights:
         self._setting = (release, ARITHMETIC_VERSION, config_file, runner.backend.arithmetic, runner.model.arithmetic)
         self._adopt(record, 0)
 
-    def stage(self, source: WeightSource) -> tuple[dict[str, Rows], WeightRecord]:
+    def stage(self, source: WeightSource, *, subset: bool = False) -> tuple[dict[str, Rows], WeightRecord]:
         """Read and check new weights. Unlike the rest, this may run on any thread."""
-        return stage_update(self._runner.model, source, self._runner.backend.dtype)
+        return stage_update(self._runner.model, source, self._runner.backend.dtype, subset=subset)
 
     def replace(self, tensors: dict[str, Rows], record: WeightRecord, number: int | None = None) -> WeightChange:
         rounded_away = record.rounded_away(self._record, self._runner.backend.as_served)
         self._runner.model.parameters.load(tensors)
-        self._adopt(record, self.id.version + 1 if number is None else number)
+        self._adopt(record.with_rest_of(self._record), self.id.version + 1 if number is None else number)
         return WeightChange(self.id, rounded_away)
 
     def _adopt(self, record: WeightRecord, number: int) -> None:

@@ -14,6 +14,13 @@ class InvalidRequestError(LogitdError, ValueError):
         self.code = code
 
 
+class UnknownModelError(InvalidRequestError):
+    """A name that is neither the model's nor an adapter's."""
+
+    def __init__(self, message: str, param: str = "model") -> None:
+        super().__init__(message, param, "model_not_found")
+
+
 class StartupError(LogitdError, ValueError):
     """A model or a setting that cannot be served. The message is one line that says what to do."""
 
@@ -24,6 +31,14 @@ class OverloadedError(LogitdError):
 
 class EngineError(LogitdError, RuntimeError):
     """The engine failed while it served a valid request."""
+
+
+class UnavailableError(EngineError):
+    """The engine is sound, but asleep or short of room. The same call may succeed later."""
+
+    def __init__(self, message: str, code: str = "no_room") -> None:
+        super().__init__(message)
+        self.code = code
 
 
 class AbortedError(EngineError):

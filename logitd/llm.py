@@ -14,6 +14,9 @@ from tqdm.auto import tqdm
 
 from logitd.engine.config import EngineConfig
 from logitd.engine.engine import Engine
+from logitd.engine.models.peft import base_weights_of, is_peft_model, tensors_of
+from logitd.engine.request import DEFAULT_ADAPTER
+from logitd.engine.sleep import TAGS, Tag
 from logitd.engine.weights import WeightSource
 from logitd.errors import EngineError, InvalidRequestError
 from logitd.frontend.dispatch import BlockingDispatcher
@@ -147,11 +150,46 @@ class LLM:
         results = [output for job in jobs for output in job.read()]
         return results[0] if items is None else results
 
-    def update_weights(self, weights: Weights, *, weight_version: int | None = None) -> None:
-        """Take a safetensors folder, a model, or tensors by name. Running work ends first; all or nothing changes."""
-        change = self._engine.update_weights(_weight_source(weights), version=_version(weight_version)).result()
+    def update_weights(self, weights: Weights, *, weight_version: int | None = None, subset: bool = False) -> None:
+        """Take a safetensors folder, a model, or tensors by name. Running work ends first; all or nothing changes.
+
+        With `subset`, the other tensors stay. Of a PEFT model only the adapter is taken, under the name "default".
+        """
+        if is_peft_model(weights):
+            if self._engine.sleep_state.weights_lost:
+                self.update_weights(base_weights_of(weights))
+            self.load_lora_adapter(DEFAULT_ADAPTER, weights, weight_version=weight_version)
+            return
+        source, version = _weight_source(weights), _version(weight_version)
+        change = self._engine.update_weights(source, version=version, subset=subset).result()
         if change.warning:
             warnings.warn(change.warning, RuntimeWarning, stacklevel=2)
+
+    def load_lora_adapter(self, lora_name: str, adapter: Any, *, weight_version: int | None = None) -> None:
+        """Load or replace an adapter, from a PEFT folder or a PEFT model. A request names it in `model`."""
+        self._frontend.models.check_adapter_name(lora_name)
+        if not (is_peft_model(adapter) or isinstance(adapter, str | os.PathLike)):
+            raise InvalidRequestError("adapter must be a PEFT folder or a PEFT model", "adapter")
+        source = tensors_of(adapter) if is_peft_model(adapter) else Path(adapter)
+        self._engine.load_adapter(lora_name, source, version=_version(weight_version)).result()
+
+    def unload_lora_adapter(self, lora_name: str) -> None:
+        self._engine.unload_adapter(lora_name).result()
+
+    def sleep(self, level: Literal[1, 2] = 1) -> None:
+        """Give the device's memory back, once running work has ended. After level 2, all weights must be updated."""
+        if level not in (1, 2):
+            raise InvalidRequestError("level must be 1 or 2", "level")
+        self._engine.sleep(level).result()
+
+    def wake_up(self, tags: Sequence[Tag] | None = None) -> None:
+        """Take the memory again: that of "weights", of "kv_cache", or by default of both."""
+        if tags is not None and not (tags and set(tags) <= set(TAGS)):
+            raise InvalidRequestError('tags must be a list of "weights", "kv_cache" or both', "tags")
+        self._engine.wake_up(tags or TAGS).result()
+
+    def is_sleeping(self) -> bool:
+        return bool(self._engine.sleep_state.asleep)
 
     def reset_prefix_cache(self) -> None:
         self._engine.reset_prefix_cache().result()

@@ -3,11 +3,12 @@
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal, NoReturn, Self, TypeVar
+from typing import Annotated, Any, Literal, NoReturn, Self, TypeVar
 
 import numpy as np
-from pydantic import ConfigDict, Field, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field, Json, model_validator
 
+from logitd.engine.sleep import TAGS, Tag
 from logitd.errors import InvalidRequestError
 from logitd.frontend.fields import Int, Messages, Prompts, RequestModel, Text, TokenIds
 from logitd.frontend.open_params import MOST_FIELDS, Body, OpenModel
@@ -109,12 +110,35 @@ class TensorsBody(Body):
 
 class UpdateWeightsBody(TensorsBody):
     weight_dir: Text | None = Field(None, description="a safetensors folder under that of --enable-weight-updates")
+    subset: bool = Field(False, description="keep the tensors that are not sent")
+
+
+class UnloadAdapterBody(Body):
+    lora_name: Text
+
+
+class LoadAdapterBody(TensorsBody):
+    lora_name: Text = Field(description="an adapter that has this name is replaced")
+    lora_path: Text | None = Field(None, description="a PEFT folder under that of --enable-weight-updates")
+    adapter_config: Json[dict[str, Any]] | None = Field(None, description="with a file as the body, PEFT's config")
+    load_inplace: bool = Field(True, description="false refuses to replace an adapter")
+
+
+class SleepBody(Body):
+    level: Int = Field(1, ge=1, le=2, description="2 discards the weights and the adapters")
+    mode: Literal["abort", "wait"] = Field("wait", description="for running requests")
+
+
+class WakeUpBody(Body):
+    tags: Annotated[list[Tag], BeforeValidator(lambda tags: [tags] if isinstance(tags, str) else tags)] = Field(
+        default_factory=lambda: list(TAGS), min_length=1
+    )
 
 
 AnyBody = TypeVar("AnyBody", bound=Body)
 
 
-def parse_body(data: bytes | Path, model: type[AnyBody], query: Mapping[str, str]) -> AnyBody:
+def parse_body(data: bytes | Path, model: type[AnyBody], query: Mapping[str, object]) -> AnyBody:
     """Read a body as JSON, whatever its Content-Type. This takes long for a large one, so call it in a thread."""
     if isinstance(data, Path):
         body = parse_body(b"", model, query)

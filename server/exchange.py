@@ -136,9 +136,10 @@ class Exchange(Response):
         service = self._service
         if fault := service.fault():
             raise fault
+        service.engine.check_awake()
         service.admission.reserve(self, reply.held_bytes)
         service.admission.enqueue(self)
-        reply.sign(request_id, service.model_names[0])
+        reply.sign(request_id, service.models.in_reply(reply.body.model))
         self._reply = reply
         self._report.queued()
         service.start(reply.job, self.client, partial(self._advance, reply))

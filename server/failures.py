@@ -7,7 +7,15 @@ from collections.abc import Mapping
 
 from starlette.responses import Response
 
-from logitd.errors import AbortedError, EngineError, InvalidRequestError, LogitdError, OverloadedError
+from logitd.errors import (
+    AbortedError,
+    EngineError,
+    InvalidRequestError,
+    LogitdError,
+    OverloadedError,
+    UnavailableError,
+    UnknownModelError,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -43,8 +51,10 @@ def as_http_error(error: Exception) -> HttpError:
     match error:
         case HttpError():
             return error
+        case UnavailableError():
+            return HttpError(503, str(error), code=error.code)
         case InvalidRequestError():
-            return HttpError(400, str(error), error.param, error.code)
+            return HttpError(404 if isinstance(error, UnknownModelError) else 400, str(error), error.param, error.code)
         case OverloadedError():
             return HttpError(429, str(error), code="overloaded")
         case AbortedError():

@@ -254,6 +254,7 @@ class Model(BaseModel):
     created: int
     owned_by: str = "logitd"
     root: str
+    parent: str | None = Field(None, description="of an adapter, the name of its base model")
     max_model_len: int
 
 
@@ -287,6 +288,10 @@ class Status(BaseModel):
 class WeightState(Status):
     weight_version: int
     system_fingerprint: str
+
+
+class Sleeping(BaseModel):
+    is_sleeping: bool
 
 
 class WeightUpdate(WeightState):

@@ -7,11 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from logitd.encoding.rows import TokenTable
+from logitd.engine.request import DEFAULT_ADAPTER
 from logitd.engine.updates import Update
+from logitd.errors import StartupError
 from logitd.frontend.dispatch import Dispatcher
 from logitd.frontend.frontend import Frontend
 from logitd.frontend.job import Job
-from logitd.frontend.open_params import ANY_MODEL
 from logitd.server.admission import Admission
 from logitd.server.bodies import AnyBody, parse_body
 from logitd.server.failures import HttpError
@@ -22,13 +23,16 @@ from logitd.server.settings import MIB, ServerSettings
 
 
 class Service:
-    """Apart from `parse`, `check_model` and `_deliver`, everything here runs on the event loop."""
+    """Apart from `parse` and `_deliver`, everything here runs on the event loop."""
 
     def __init__(self, frontend: Frontend, settings: ServerSettings) -> None:
         self.frontend = frontend
         self.engine = frontend.engine
         self.settings = settings
-        self.model_names = settings.served_model_name or [frontend.config.model]
+        self.models = frontend.models
+        self.models.served = settings.served_model_name or self.models.served
+        if taken := [name for name in self.models.served if name in self.engine.adapters and name != DEFAULT_ADAPTER]:
+            raise StartupError(f"--served-model-name and --lora-modules both give the name {taken[0]}. Change one.")
         self.started_at = int(time.time())
         self.table = TokenTable(frontend.tokenizer.token_strings, frontend.tokenizer.token_bytes)
         # Room for every weight in float64, or for float32 with a tied head spelt out.
@@ -47,15 +51,10 @@ class Service:
         self._watchers: dict[Job, Callable[[float], None]] = {}
         self._loop: asyncio.AbstractEventLoop
 
-    def parse(self, data: bytes | Path, model: type[AnyBody], query: Mapping[str, str]) -> AnyBody:
+    def parse(self, data: bytes | Path, model: type[AnyBody], query: Mapping[str, object]) -> AnyBody:
         body = parse_body(data, model, query)
-        self.check_model(body.model)
+        self.models.adapter(body.model)
         return body
-
-    def check_model(self, name: str | None) -> None:
-        if name not in (*ANY_MODEL, *self.model_names):
-            message = f"model {name!r:.200} is not served here; this server has {self.model_names[0]!r}"
-            raise HttpError(404, message, "model", "model_not_found")
 
     def fault(self) -> HttpError | None:
         """Say why the engine cannot serve, if it cannot."""

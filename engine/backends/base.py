@@ -30,6 +30,7 @@ from logitd.engine.backends.layers import (
     States,
     Walk,
 )
+from logitd.engine.backends.low_rank import AdapterRows, LowRank
 from logitd.engine.backends.quantization import Form, Rows, as_floats, in_form
 from logitd.engine.sizes import ceildiv, round_up
 from logitd.engine.step import Controls
@@ -54,6 +55,7 @@ class Backend(ABC):
     device: torch.device
     dtype: torch.dtype  # Of the weights.
     activation_dtype: torch.dtype  # Of every matmul input. Sums, the residual and logits are float32.
+    factor_dtype = torch.float32  # Of adapters.
 
     quantization: Form | None = None  # The form of matrices that are made from then on, unless they name their own.
 
@@ -63,6 +65,7 @@ class Backend(ABC):
     default_batched_tokens = 1024
     default_sequences = 256
     free_rows = 8  # About as many take as long to compute as the weights take to read.
+    adapter_tile_rows = 16
     head_chunk_bytes = 32 << 20  # Of logits that exist at once.
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
@@ -76,7 +79,7 @@ class Backend(ABC):
         """All that decides this back end's bits, besides ARITHMETIC_VERSION. Equal values promise equal results."""
         return type(self).__name__, self.dtype, self.quantization
 
-    # Storage. Addresses never change once made, so captured steps survive a weight update.
+    # Storage. Addresses change only in sleep, so captured steps survive a weight update.
 
     def new_linear(
         self,
@@ -147,6 +150,14 @@ class Backend(ABC):
     def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)
 
+    def release(self, tensors: list[Tensor]) -> Callable[[], object]:
+        """Give their memory back, and return a call that takes it again. Values and captured steps are lost."""
+        storages = {tensor.untyped_storage().data_ptr(): tensor.untyped_storage() for tensor in tensors}
+        sizes = [(storage, storage.nbytes()) for storage in storages.values()]
+        for storage, _ in sizes:
+            storage.resize_(0)
+        return lambda: [storage.resize_(size) for storage, size in sizes]
+
     # The model's operations. They write into `out`, and are all that `capture` may record.
 
     @abstractmethod
@@ -169,6 +180,13 @@ class Backend(ABC):
 
         A stack needs `groups`. `out` then has a row for each product, and each row of `x` serves an equal run of them.
         """
+
+    def low_rank(self, x: Tensor, layer: LowRank, bias: Tensor | None, rows: AdapterRows, out: Tensor) -> None:
+        """Write each row's own float32 bias for `linear`: the matrix's, plus what the row's adapter adds.
+
+        Where that is nothing, it is the bias itself or else minus zero, so that `linear` gives the base model's bits.
+        """
+        raise NotImplementedError
 
     @abstractmethod
     def route(self, logits: Tensor, router: Router, chosen: Tensor, shares: Tensor) -> None:

@@ -9,6 +9,7 @@ from torch.nn.functional import gelu, linear, rms_norm, silu, softplus
 
 from logitd.engine.backends.base import Backend, Summary
 from logitd.engine.backends.layers import Activation, Attention, Batch, Delta, Groups, Linear, Norm, Router, Walk
+from logitd.engine.backends.low_rank import AdapterRows, LowRank, from_panels
 from logitd.engine.step import Controls
 
 
@@ -46,6 +47,17 @@ class ReferenceBackend(Backend):
         bias = None if layer.bias is None else layer.bias.double()
         result = linear(x.double(), layer.rows().to(self.dtype).double(), bias) * layer.scale
         return activate(layer.activation, *result.chunk(2 if layer.gated else 1, dim=-1))
+
+    def low_rank(self, x: Tensor, layer: LowRank, bias: Tensor | None, rows: AdapterRows, out: Tensor) -> None:
+        result = torch.full(out.shape, -0.0, dtype=torch.float64, device=out.device)
+        for adapter, first, count in rows.tiles.tolist():
+            own = rows.order[first : first + count]
+            for (start, end), by_adapter in zip(pairwise(layer.edges), layer.factors, strict=True):
+                if factors := by_adapter.get(adapter):
+                    inner = linear(x[own].double(), from_panels(factors.down, factors.rank))
+                    up = from_panels(factors.up, end - start)
+                    result[own, start:end] = linear(inner * factors.units[: factors.rank], up)
+        out.copy_(result if bias is None else result + bias)
 
     def route(self, logits: Tensor, router: Router, chosen: Tensor, shares: Tensor) -> None:
         scores = logits.double().sigmoid() if router.sigmoid else logits.double().softmax(1)

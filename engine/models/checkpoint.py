@@ -66,7 +66,13 @@ def read_rows(weights: Mapping[str, Rows], name: str, order: Order) -> Rows:
 def locate(model: str, revision: str | None, *, weights: bool) -> Path:
     if (folder := Path(model).expanduser()).is_dir():
         return folder
-    patterns = ["*.json", "*.txt", "*.model", "*.jinja", *(["model*.safetensors"] if weights else [])]
+    patterns = [
+        "*.json",
+        "*.txt",
+        "*.model",
+        "*.jinja",
+        *(["model*.safetensors", "adapter_model.safetensors"] if weights else []),
+    ]
     try:
         snapshot = snapshot_download(
             model, revision=revision, allow_patterns=patterns, ignore_patterns=["onnx/*"], tqdm_class=Progress
@@ -91,10 +97,12 @@ def _cached_config(model: str, revision: str | None) -> object:
 class Safetensors(Mapping[str, Tensor]):
     """A folder's tensors, read one at a time. Each is as it was when the files were opened, or raises."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, only: str | None = None) -> None:
         index = folder / "model.safetensors.index.json"
         try:
-            if (folder / "model.safetensors").exists():
+            if only:
+                paths = [folder / only]
+            elif (folder / "model.safetensors").exists():
                 paths = [folder / "model.safetensors"]
             elif index.exists():
                 paths = [folder / Path(name).name for name in {*json.loads(index.read_bytes())["weight_map"].values()}]
@@ -286,6 +294,9 @@ class RandomWeights(Mapping[str, Tensor]):
             return tensor.fill_(1)
         generator = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
         return tensor.uniform_(-0.035, 0.035, generator=generator)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._shapes
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._shapes)

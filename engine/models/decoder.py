@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 
 from logitd.engine.backends.base import Backend
-from logitd.engine.backends.layers import Attention, Delta, Groups, States, Walk
+from logitd.engine.backends.layers import Attention, Delta, Groups, Linear, States, Walk
+from logitd.engine.backends.low_rank import AdapterRows
+from logitd.engine.models.adapters import Adapters
 from logitd.engine.models.group import ALONE, Group
 from logitd.engine.models.parameters import Parameters
 from logitd.engine.models.rotary import query_scales, rotary_table
@@ -50,7 +52,7 @@ class Decoder:
         """With several processes in the group, `spec` is this one's share."""
         self.spec, self.backend, self.max_model_len, self.group = spec, backend, max_model_len, group
         self.vocab_size, self.hidden_size = spec.head.split_from or spec.head.outputs, spec.head.inputs
-        self.parameters = Parameters(spec, backend)
+        self.parameters, self.adapters = Parameters(spec, backend), Adapters(spec, backend)
         self.max_rows, positions = max(max_rows, FEWEST_ROWS), max(max_model_len, FEWEST_ROWS)
         self.indices = {heads: index for index, heads in enumerate(spec.all(Heads))}
         self._buffers: dict[tuple[object, ...], Tensor] = {}
@@ -84,21 +86,45 @@ class Decoder:
     def new_states(self, count: int) -> list[States]:
         return [self.backend.new_states(count, layer) for layer in self.deltas.values()]
 
-    def forward(self, token_ids: Tensor, positions: Tensor, attend: Attend, memory: Memory | None = None) -> None:
+    def forward(
+        self,
+        token_ids: Tensor,
+        positions: Tensor,
+        attend: Attend,
+        memory: Memory | None = None,
+        adapted: AdapterRows | None = None,
+    ) -> None:
         """Without `memory`, the rows are the start of one sequence, and the pass cannot be captured."""
         if self.deltas and memory is None:
             walk = torch.zeros(4, len(token_ids), dtype=torch.int32)
             walk[0, 1:], walk[3, 0] = -1, len(token_ids)
             memory = Memory(self.new_states(0), Walk(*walk.to(self.backend.device)))
-        _Pass(self, len(token_ids), attend, memory).run(token_ids, positions)
+        _Pass(self, len(token_ids), attend, memory, adapted).run(token_ids, positions)
 
-    def project(self, hidden: Tensor, logits: Tensor) -> None:
+    def project(self, hidden: Tensor, logits: Tensor, adapted: AdapterRows | None = None) -> None:
         """Write the float32 logits of final hidden states."""
         head = self.spec.head
         own = self.backend.empty(len(logits), head.outputs) if head.split_from else logits
-        self.backend.linear(hidden, self.parameters.linears[head], own)
+        biases = partial(self.backend.empty, len(logits))
+        self.backend.linear(hidden, self.linear_for(hidden, head, adapted, biases), own)
         if head.split_from:
             self.group.gather(own, logits)
+
+    def linear_for(
+        self, x: Tensor, matrix: Matrix, adapted: AdapterRows | None, new_biases: Callable[[int], Tensor]
+    ) -> Linear:
+        """What adapters add becomes each row's own bias, so it comes before the activation and is never rounded."""
+        linear = self.parameters.linears[matrix]
+        if adapted is None or matrix not in self.adapters.layers:
+            return linear
+        self.backend.low_rank(x, self.adapters.layers[matrix], linear.bias, adapted, biases := new_biases(matrix.rows))
+        return replace(linear, bias=biases)
+
+    def large_tensors(self) -> tuple[list[Tensor], list[Tensor]]:
+        """Those that hold weights, and those whose values no pass needs from an earlier one."""
+        pairs = ((linear.weight, linear.scales) for linear in self.parameters.linears.values())
+        weights = dict.fromkeys(tensor for pair in pairs for tensor in pair if tensor is not None)
+        return [*weights, *self.adapters.tensors()], list(self._buffers.values())
 
     def buffer(self, use: object, width: int, dtype: torch.dtype, rows: int | None = None) -> Tensor:
         """The same memory for every layer and pass. The first pass makes it, which is never one that a card records."""
@@ -130,9 +156,12 @@ class Decoder:
 class _Pass:
     """One pass over some rows. Each block's method reads `x` and writes `out`, or adds to it; the two may be one."""
 
-    def __init__(self, model: Decoder, rows: int, attend: Attend, memory: Memory | None) -> None:
+    def __init__(
+        self, model: Decoder, rows: int, attend: Attend, memory: Memory | None, adapted: AdapterRows | None
+    ) -> None:
         self._model, self._rows, self._attend, self._memory = model, rows, attend, memory
         self._backend, self._parameters = model.backend, model.parameters
+        self._linear_for = partial(model.linear_for, adapted=adapted, new_biases=partial(self._buffer, "biases"))
         self._operand = model.backend.activation_dtype
         self._views: dict[tuple[object, ...], Tensor] = {}
 
@@ -310,13 +339,14 @@ class _Pass:
         if matrix.split_from:
             self._gather(self._product("own", x, matrix), out, add)
         else:
-            self._backend.linear(self._whole(x, matrix.inputs), self._parameters.linears[matrix], out, accumulate=add)
+            x = self._whole(x, matrix.inputs)
+            self._backend.linear(x, self._linear_for(x, matrix), out, accumulate=add)
 
     def _product(
         self, use: str, x: Tensor, matrix: Matrix, dtype: torch.dtype = torch.float32, groups: Groups | None = None
     ) -> Tensor:
         """Of a split matrix, this gives only this process's columns."""
-        x, linear = self._whole(x, matrix.inputs), self._parameters.linears[matrix]
+        linear = self._linear_for(x := self._whole(x, matrix.inputs), matrix)
         if groups is None:
             out = self._buffer(use, linear.out_features, dtype)
         else:

@@ -119,7 +119,7 @@ def _check_room(name: str, spec: Spec, backend: Backend, group: Group) -> None:
 
 
 def stage_update(
-    model: Decoder, source: str | Path | Mapping[str, Tensor], dtype: torch.dtype
+    model: Decoder, source: str | Path | Mapping[str, Tensor], dtype: torch.dtype, *, subset: bool = False
 ) -> tuple[Staged, WeightRecord]:
     """Check new weights and bring them to host memory, so that loading cannot stop half way."""
     param = "weights" if isinstance(source, Mapping) else "weight_dir"
@@ -127,7 +127,12 @@ def stage_update(
         weights = source if isinstance(source, Mapping) else FolderWeights(Path(source))
         with torch.device("cpu"):  # This is the caller's thread, which may have another default.
             shapes, spec = model.parameters.shapes, model.spec
-            checked = Checked(in_spec_names(weights, spec), shapes, spec.forms, dtype)
+            named = in_spec_names(weights, spec)
+            if any(".lora_" in name for name in named):
+                raise CheckpointError("it holds an adapter's tensors; load the adapter, or give the PEFT model itself")
+            if subset and named:
+                shapes = {name: shape for name, shape in shapes.items() if name in named}
+            checked = Checked(named, shapes, spec.forms, dtype)
             # A trainer may go on changing its own tensors.
             staged = {name: as_floats(checked[name]).clone() if weights is source else checked[name] for name in shapes}
     except CheckpointError as error:

@@ -42,14 +42,17 @@ class Parameters:
         return None if vector is None else self.vectors[vector]
 
     def load(self, weights: Mapping[str, Rows]) -> None:
-        """Replace all weights in place, from a mapping that holds `shapes`."""
+        """Replace weights in place, from a mapping that holds all of `shapes` or some."""
         for matrix, linear in self.linears.items():
             if not matrix.tied_to:
                 self._load_matrix(matrix, linear, weights)
             if linear.bias is not None:
                 for part, bias in zip(matrix.parts, linear.bias.split([p.rows for p in matrix.parts]), strict=True):
-                    bias.copy_(_in_order(as_floats(weights[f"{part.name}.bias"]), part.order))
+                    if (name := f"{part.name}.bias") in weights:
+                        bias.copy_(_in_order(as_floats(weights[name]), part.order))
         for vector, values in self.vectors.items():
+            if vector.name and vector.name not in weights:
+                continue
             if vector.name:
                 values.copy_(_in_order(as_floats(weights[vector.name]).flatten(), vector.order))
             else:
@@ -71,6 +74,9 @@ class Parameters:
         first, height = 0, matrix.rows // matrix.count
         for part in matrix.parts:
             name = f"{part.name}.weight"
+            if name not in weights:
+                first += part.rows
+                continue
             if part.transposed:
                 rows: Rows = _in_order(as_floats(weights[name]).t(), part.order)
             elif part.rows:

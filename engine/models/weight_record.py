@@ -48,6 +48,12 @@ class WeightRecord:
             self._samples[name] = np.fmax(self._samples.get(name, rows), rows)
         return None
 
+    def with_rest_of(self, earlier: "WeightRecord") -> "WeightRecord":
+        """The record of `earlier`'s weights, once these have replaced some of them."""
+        whole = WeightRecord()
+        whole._digests, whole._samples = earlier._digests | self._digests, earlier._samples | self._samples
+        return whole
+
     @property
     def digest(self) -> str:
         """Of every byte, whichever files held them and however many processes read them."""

@@ -8,7 +8,6 @@ import numpy as np
 
 from logitd.engine.config import EngineConfig
 from logitd.engine.engine import Engine
-from logitd.engine.models.checkpoint import locate
 from logitd.engine.request import Request, Sampling, SequenceInput
 from logitd.engine.scores import ScoreSpec
 from logitd.engine.updates import WeightsId
@@ -18,6 +17,7 @@ from logitd.frontend.inputs import Inputs, as_list, split_prompts
 from logitd.frontend.job import Prompt, fingerprint
 from logitd.frontend.limits import Limits, check_logprobs_enabled
 from logitd.frontend.model_defaults import end_token_ids, sampling_defaults
+from logitd.frontend.model_names import ModelNames
 from logitd.frontend.params import ChatOptions, GenerationParams
 from logitd.frontend.reporting import Reporting, count_spec
 from logitd.frontend.score_inputs import ScoreInputs
@@ -44,9 +44,10 @@ class Frontend:
             raise StartupError(f"--max-logprobs is above the vocabulary's {engine.vocab_size} ids; lower it, or use -1")
         self.engine = engine
         self.config = config
+        self.models = ModelNames(engine)
         self.limits = limits or Limits()
         self.tokenizer = ChatTokenizer(
-            locate(config.tokenizer, None, weights=False) if config.tokenizer else engine.folder,
+            engine.origin.tokenizer,
             engine.vocab_size,
             chat_template=_template_text(config.chat_template),
             trust_special_tokens=config.trust_special_tokens,
@@ -54,13 +55,13 @@ class Frontend:
         )
         self.inputs = Inputs(self.tokenizer, engine.max_model_len)
         self._rule_maker = RuleMaker(self.tokenizer)
-        self._end_ids = {*end_token_ids(engine.folder), self.tokenizer.eos_token_id}
-        self._defaults = sampling_defaults(engine.folder) if config.generation_config == "auto" else {}
+        self._end_ids = {*end_token_ids(engine.origin.folder), self.tokenizer.eos_token_id}
+        self._defaults = sampling_defaults(engine.origin.folder) if config.generation_config == "auto" else {}
         ends = sorted(self._end_ids - {None}, key=str)
         self._text_settings = repr((self.tokenizer.digest, ends, self._defaults, config.logprobs_mode))
 
     def fingerprint(self, weights: WeightsId | None = None) -> str:
-        return fingerprint(weights or self.engine.weights, self._text_settings)
+        return fingerprint(weights or self.models.default_weights, self._text_settings)
 
     def complete(
         self, prompt: Any, params: GenerationParams, *, field: str = "prompt", default_max_tokens: int | None = 16
@@ -111,9 +112,9 @@ class Frontend:
             check_logprobs_enabled("continuations", self.config)
         spec = count_spec(params.top_logprobs or 0, "top_logprobs", params.packed, self.config, self.engine.vocab_size)
         spec = replace(spec, entropy=params.return_entropy, temperature=params.temperature)
-        return Scoring(
-            ScoreInputs(params, spec, self.inputs, self.limits).items, self._text_settings, params, self.tokenizer
-        )
+        adapter = self.models.adapter(params.model)
+        items = ScoreInputs(params, spec, self.inputs, self.limits).items
+        return Scoring(items, adapter, self._text_settings, params, self.tokenizer)
 
     def _check_fan_out(self, prompts: int, params: GenerationParams, field: str) -> None:
         self.limits.check("max_n", params.n, "n", "samples")
@@ -152,6 +153,7 @@ class Frontend:
             sampling,
             reporting.generated,
             reporting.selected_ids,
+            self.models.adapter(params.model),
             params.cache_salt,
             priority=params.priority,
         )

@@ -6,7 +6,7 @@ from hashlib import blake2b
 
 from logitd.engine.request import PromptIds, Request
 from logitd.engine.updates import Opening, Update, WeightsId
-from logitd.errors import EngineError, InvalidRequestError
+from logitd.errors import EngineError, InvalidRequestError, UnavailableError
 from logitd.tokenization.text import TextPiece
 
 # What Python holds for a sequence, and for an id in a list or a table, in the engine too.
@@ -94,7 +94,7 @@ class Job:
         self._unfinished -= update.finish_reason is not None
 
     def raise_failure(self) -> None:
-        if isinstance(self._error, InvalidRequestError):  # Such as bans that leave no token to draw.
+        if isinstance(self._error, InvalidRequestError | UnavailableError):  # Such as bans that leave no token to draw.
             raise self._error
         if isinstance(self._error, Exception):
             raise EngineError(f"the engine failed on this request: {self._error}") from self._error

@@ -13,7 +13,6 @@ from logitd.frontend.unsupported import UNSUPPORTED
 
 logger = logging.getLogger(__name__)
 
-ANY_MODEL = (None, "", "default")  # What `model` may be, besides the served name.
 MOST_FIELDS = 512  # In one body, and among the unknown names that are remembered.
 _logged_names: set[str] = set()
 
@@ -53,7 +52,7 @@ class OpenModel(RequestModel):
 
 
 class Body(OpenModel):
-    model: Text | None = Field(None, description="may be left out: a server has one model")
+    model: Text | None = Field(None, description="the served name or an adapter's; may be left out")
 
 
 class ScoreBody(Body, ScoreParams):

@@ -21,6 +21,7 @@ _SMALLEST_NUCLEUS = 1e-9  # The best token always has more than this.
 class CommonOptions(RequestModel):
     """What generating and scoring share."""
 
+    model: Text | None = Field(default=None, description="the served name or an adapter's; may be left out")
     add_special_tokens: bool | None = Field(default=None, description="by default on for a prompt and off for messages")
     cache_salt: Text = Field(
         default="", max_length=1024, description="only requests with equal salts share cached work"

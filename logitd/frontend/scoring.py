@@ -16,10 +16,12 @@ from logitd.tokenization.tokenizer import Tokenizer
 
 
 class Scoring(Job):
-    def __init__(self, items: list[ItemInput], text_settings: str, params: ScoreParams, tokenizer: Tokenizer) -> None:
+    def __init__(
+        self, items: list[ItemInput], adapter: str | None, text_settings: str, params: ScoreParams, tokenizer: Tokenizer
+    ) -> None:
         sequences = [given for item in items for given in item.sequences]
         prompts = {index: Prompt(given.prompt, tokenizer.decode) for index, given in enumerate(sequences)}
-        request = Request(sequences, cache_salt=params.cache_salt, priority=params.priority)
+        request = Request(sequences, adapter=adapter, cache_salt=params.cache_salt, priority=params.priority)
         super().__init__(request, prompts, text_settings)
         self.params = params
         self._items = items

@@ -46,16 +46,17 @@ def add_info_routes(router: Router) -> None:
 
     @app.get("/v1/models")
     async def models() -> schemas.Models:
-        """The one model, under each of its names."""
-        return schemas.Models(data=[await model(name) for name in service.model_names])
+        """The model under each of its names, and then the adapters."""
+        return schemas.Models(data=[await model(name) for name in service.models.listed])
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> schemas.Model:
-        """The model under one of its names."""
-        service.check_model(name)
-        root, longest = frontend.config.model, service.engine.max_model_len
-        name = name if name in service.model_names else service.model_names[0]
-        return schemas.Model(id=name, created=service.started_at, root=root, max_model_len=longest)
+        """The model under one of its names, or an adapter."""
+        names, longest = service.models, service.engine.max_model_len
+        parent = names.base if names.adapter(name) in service.engine.adapters else None
+        name = name if name in names.listed else names.served[0]
+        root = frontend.config.model if name in names.served else name
+        return schemas.Model(id=name, created=service.started_at, root=root, parent=parent, max_model_len=longest)
 
     @app.get("/tokenizer_info")
     async def tokenizer_info() -> schemas.TokenizerInfo:

@@ -7,6 +7,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi.openapi.utils import get_openapi
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
+from starlette.datastructures import QueryParams
 
 from logitd.frontend.open_params import Body
 from logitd.server.access import check_first_key
@@ -18,6 +19,11 @@ from logitd.server.uploads import Upload
 Handler = Callable[[AnyBody], Answer]
 
 _REFERENCE = "#/components/schemas/{model}"
+
+
+def _fields(query: QueryParams) -> dict[str, object]:
+    """A name that is repeated gives a list."""
+    return {name: values if len(values := query.getlist(name)) > 1 else values[0] for name in query}
 
 
 class Router:
@@ -40,7 +46,7 @@ class Router:
                 if not control:
                     return Exchange(service, service.readers, lambda data: handle(service.parse(data, body, {})))
                 check_first_key(request.scope, service.settings)
-                pool, query = service.controllers, request.query_params
+                pool, query = service.controllers, _fields(request.query_params)
                 upload = Upload(service.most_uploaded_bytes, pool) if takes_file else None
                 return Exchange(service, pool, lambda data: handle(service.parse(data, body, query)), upload)
 

@@ -1,22 +1,33 @@
-"""The routes with which a trainer swaps in new weights."""
+"""The routes with which a trainer swaps in new weights and adapters, and borrows the memory."""
 
 import logging
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from logitd.engine.models.checkpoint import CheckpointError, Safetensors
+from logitd.engine.models.peft import AdapterSource, PeftTensors
 from logitd.engine.updates import WeightsId
 from logitd.engine.weights import WeightChange
 from logitd.errors import InvalidRequestError
 from logitd.frontend.open_params import Body
 from logitd.server import schemas
-from logitd.server.bodies import PauseBody, TensorsBody, UpdateWeightsBody
+from logitd.server.bodies import (
+    LoadAdapterBody,
+    PauseBody,
+    SleepBody,
+    TensorsBody,
+    UnloadAdapterBody,
+    UpdateWeightsBody,
+    WakeUpBody,
+)
 from logitd.server.exchange import Pending
 from logitd.server.routes.router import Router
 
 logger = logging.getLogger(__name__)
 
-WEIGHT_PATHS = ("/pause", "/update_weights", "/resume", "/reset_prefix_cache")
+WEIGHT_PATHS: tuple[str, ...] = ("/pause", "/update_weights", "/resume", "/reset_prefix_cache", "/sleep", "/wake_up")
+WEIGHT_PATHS += tuple(f"{start}/{verb}_lora_adapter" for start in ("/v1", "") for verb in ("load", "unload"))
 
 
 def folder_of(body: TensorsBody, field: str, root: Path) -> Path:
@@ -33,6 +44,16 @@ def folder_of(body: TensorsBody, field: str, root: Path) -> Path:
     if not folder or not folder.is_relative_to(root.resolve()) or not folder.is_dir():
         raise InvalidRequestError(f"{field} must be an existing folder under that of --enable-weight-updates", field)
     return Path(folder)
+
+
+def adapter_of(body: LoadAdapterBody, root: Path) -> AdapterSource:
+    folder = folder_of(body, "lora_path", root)
+    if (body.adapter_config is None) != (body.upload is None):
+        raise InvalidRequestError("adapter_config goes with a file as the body, and only with that", "adapter_config")
+    try:
+        return folder if body.adapter_config is None else PeftTensors(body.adapter_config, Safetensors(folder))
+    except CheckpointError as error:
+        raise InvalidRequestError(f"the adapter was not loaded: {error}.", "lora_path") from error
 
 
 def add_weight_routes(router: Router, root: Path) -> None:
@@ -56,7 +77,7 @@ def add_weight_routes(router: Router, root: Path) -> None:
     def update_weights(body: UpdateWeightsBody) -> Pending:
         """Load a checkpoint, whole or not at all."""
         folder = folder_of(body, "weight_dir", root)
-        return Pending(engine.update_weights(folder, version=body.weight_version), updated)
+        return Pending(engine.update_weights(folder, version=body.weight_version, subset=body.subset), updated)
 
     @router.post("/resume", Body, schemas.WeightState, control=True)
     def resume(body: Body) -> Pending:
@@ -67,3 +88,33 @@ def add_weight_routes(router: Router, root: Path) -> None:
     def reset_prefix_cache(body: Body) -> Pending:
         """Drop all cached keys, values and scores."""
         return Pending(engine.reset_prefix_cache(), partial(state, "reset"))
+
+    # Some trainers leave /v1 out.
+    @router.post("/load_lora_adapter", LoadAdapterBody, schemas.WeightState, control=True)
+    @router.post("/v1/load_lora_adapter", LoadAdapterBody, schemas.WeightState, control=True)
+    def load_lora_adapter(body: LoadAdapterBody) -> Pending:
+        """Load or replace an adapter, whole or not at all."""
+        router.service.models.check_adapter_name(body.lora_name, replacing=body.load_inplace)
+        loaded = engine.load_adapter(body.lora_name, adapter_of(body, root), version=body.weight_version)
+        return Pending(loaded, partial(state, "loaded"))
+
+    @router.post("/unload_lora_adapter", UnloadAdapterBody, schemas.WeightState, control=True)
+    @router.post("/v1/unload_lora_adapter", UnloadAdapterBody, schemas.WeightState, control=True)
+    def unload_lora_adapter(body: UnloadAdapterBody) -> Pending:
+        """Its running requests finish first."""
+        return Pending(engine.unload_adapter(body.lora_name), partial(state, "unloaded"))
+
+    @router.post("/sleep", SleepBody, schemas.WeightState, control=True)
+    def sleep(body: SleepBody) -> Pending:
+        """Give the memory of the weights and the cache back. Requests get 503 until /wake_up."""
+        return Pending(engine.sleep(1 if body.level == 1 else 2, body.mode), partial(state, "asleep"))
+
+    @router.post("/wake_up", WakeUpBody, schemas.WeightState, control=True)
+    def wake_up(body: WakeUpBody) -> Pending:
+        """Take the memory again."""
+        return Pending(engine.wake_up(body.tags), partial(state, "woken"))
+
+    @router.app.get("/is_sleeping")
+    async def is_sleeping() -> schemas.Sleeping:
+        """Whether the weights or the cache are still asleep."""
+        return schemas.Sleeping(is_sleeping=bool(engine.sleep_state.asleep))

@@ -164,9 +164,9 @@ def test_a_field_that_other_servers_honour_is_never_dropped():
 
 def test_the_models_generation_config(tmp_path, monkeypatch):
     engine = tiny_llm()._engine
-    shutil.copytree(engine.folder, tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("*.safetensors"))
+    shutil.copytree(engine.origin.folder, tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("*.safetensors"))
     (tmp_path / "generation_config.json").write_text(json.dumps({"top_k": 1, "eos_token_id": [7, 8]}))
-    monkeypatch.setattr(engine, "folder", tmp_path)
+    monkeypatch.setattr(engine, "origin", engine.origin._replace(folder=tmp_path))
     sampling = complete(Frontend(engine, EngineConfig())).request.sampling
     assert (sampling.top_k, sampling.stop_ids) == (0, {2, 7, 8})
     opted_in = Frontend(engine, EngineConfig(generation_config="auto"))

@@ -5,13 +5,14 @@ import pytest
 import torch
 
 from logitd import LLM, InvalidRequestError, SamplingParams, StartupError
+from tests.support import adapters
 from tests.support.models import reference_logprobs, reference_model, tiny_model
 
 IDS = [1, 504, 6376, 314, 4461]
 
 
-def scores(llm):
-    return llm.score(IDS[:1], [IDS[1:]]).results[0].logprobs
+def scores(llm, **fields):
+    return llm.score(IDS[:1], [IDS[1:]], **fields).results[0].logprobs
 
 
 def expected(folder):
@@ -40,6 +41,45 @@ def test_each_form_of_a_model(llm, form):
 def test_other_things_are_refused(llm, weights):
     with pytest.raises(InvalidRequestError, match="weights must be"):
         llm.update_weights(weights)
+
+
+def test_a_subset_equals_a_full_update(llm):
+    old, new = (reference_model(str(tiny_model(seed=s, tie_word_embeddings=True))).state_dict() for s in (0, 1))
+    some = {name: tensor for name, tensor in new.items() if "1.self_attn.k_proj" in name or "0.input_layernorm" in name}
+    llm.update_weights(old | some)
+    wanted = scores(llm).tobytes(), llm._frontend.fingerprint()
+    llm.update_weights(old)
+    with pytest.raises(InvalidRequestError, match="missing"):
+        llm.update_weights(some)
+    with pytest.raises(InvalidRequestError, match="no place"):
+        llm.update_weights(some | {"model.layers.9.mlp.up_proj.weight": torch.ones(1)}, subset=True)
+    assert scores(llm).tobytes() != wanted[0]
+    llm.update_weights(some, subset=True)
+    assert (scores(llm).tobytes(), llm._frontend.fingerprint()) == wanted
+
+
+def test_a_peft_model_becomes_the_default_until_a_full_update(llm):
+    llm.update_weights(base := tiny_model(tie_word_embeddings=True))
+    llm.update_weights(adapted := adapters.peft_model(base))
+    np.testing.assert_allclose(scores(llm), adapters.expected(adapted, IDS), atol=1e-4)
+    np.testing.assert_allclose(scores(llm, model=str(base)), expected(base), atol=1e-4)
+    with pytest.raises(InvalidRequestError, match="PEFT model itself"):
+        llm.update_weights(adapted.named_parameters())
+
+    llm.sleep(level=2)
+    llm.wake_up()
+    llm.update_weights(adapted)
+    np.testing.assert_allclose(scores(llm), adapters.expected(adapted, IDS), atol=1e-4)
+    llm.update_weights(base)
+    np.testing.assert_allclose(scores(llm), expected(base), atol=1e-4)
+
+
+def test_an_adapter_given_as_the_model_loads_its_base():
+    adapted = adapters.peft_model(base := tiny_model())
+    with LLM(adapters.saved(adapted), max_model_len=64) as llm:
+        np.testing.assert_allclose(scores(llm), adapters.expected(adapted, IDS), atol=1e-4)
+        np.testing.assert_allclose(scores(llm, model=str(base)), expected(base), atol=1e-4)
+        assert llm.tokenizer.encode("The sky") == [504, 6376]
 
 
 def test_a_checkpoint_without_a_tokenizer(tmp_path):

@@ -130,7 +130,7 @@ def test_schemathesis_finds_no_server_error_and_no_undocumented_reply(guarded, t
         *("run", f"{guarded.url}/openapi.json", "--header", f"Authorization: Bearer {guarded.key}"),
         *("--checks", "not_a_server_error,status_code_conformance,response_schema_conformance"),
         *("--phases", "examples,fuzzing", "--max-examples", "15", "--seed", "0", "--suppress-health-check", "all"),
-        *("--exclude-path", "/pause"),  # It would hold every later request.
+        *("--exclude-path", "/pause", "--exclude-path", "/sleep"),  # They would stop every later request.
     ]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr

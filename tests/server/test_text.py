@@ -22,7 +22,7 @@ def pieces():
 def test_a_numbered_list_gets_the_ids_and_score_of_the_models_file(smol):
     text = "Steps:\n\n1. Boil water.\n\n2. Add pasta.\n\n3. Wait 10 minutes."
     with LLM(SMOL, dtype="float32") as llm:
-        ids = file_tokenizer(llm._engine.folder).encode(text).ids
+        ids = file_tokenizer(llm._engine.origin.folder).encode(text).ids
         exact = llm.score(None, [text]).results[0]
     expected = reference_logprobs(SMOL, ids)[range(len(ids) - 1), ids[1:]].sum()
     [served] = smol.post("/v1/logprobs", continuations=[text])["results"]

@@ -84,7 +84,7 @@ def test_a_bad_file_in_the_body_changes_nothing(guarded, checkpoints):
 
 @pytest.mark.parametrize("path", WEIGHT_PATHS)
 def test_only_the_first_key_changes_the_server(guarded, path):
-    reply = guarded.http.post(path, json={"weight_dir": "1"}, headers={"authorization": "Bearer second-key"})
+    reply = guarded.http.post(path, headers={"authorization": "Bearer second-key"})
     assert (reply.status_code, reply.json()["error"]["code"]) == (403, "key_not_allowed")
 
 

@@ -19,6 +19,8 @@ from logitd.engine.backends.cpu import (
     dense,
     experts,
     head,
+    low_rank,
+    pages,
     panels,
     products,
     resources,
@@ -32,6 +34,7 @@ from logitd.engine.backends.cpu.operations import Operation, operation
 from logitd.engine.backends.cpu.tiles import PANEL
 from logitd.engine.backends.cpu.workers import Workers
 from logitd.engine.backends.layers import Attention, Batch, Delta, Groups, Linear, Norm, Router, Walk
+from logitd.engine.backends.low_rank import AdapterRows, LowRank, bias_stride
 from logitd.engine.backends.quantization import Form, Rows, as_floats, in_form
 from logitd.engine.sizes import ceildiv, round_up
 from logitd.engine.step import Controls
@@ -47,11 +50,13 @@ class CpuBackend(Backend):
     """Either 16-bit `dtype` means 16-bit whole numbers, rounded once from the checkpoint's own values."""
 
     default_cache_share = 0.25
+    adapter_tile_rows = low_rank.TILE_ROWS
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(device, dtype)
         self._integers = dtype != torch.float32
         self.activation_dtype = torch.float32
+        self.factor_dtype = torch.int16 if self._integers else torch.float32
         self._cores = resources.cores()
         self._workers = Workers(self._cores)
         self._recording: list[Operation | Callable[[], object]] | None = None
@@ -117,6 +122,10 @@ class CpuBackend(Backend):
         return torch.empty(math.prod(shape) + PANEL, dtype=torch.int32 if self._integers else torch.float32)[
             :-PANEL
         ].view(shape)
+
+    def release(self, tensors: list[Tensor]) -> Callable[[], object]:
+        pages.discard(tensors)
+        return lambda: None  # Pages come back as they are touched.
 
     def embed(self, table: Linear, token_ids: Tensor, out: Tensor) -> None:
         steps, _, panel_size = self._geometry(table)
@@ -189,6 +198,7 @@ class CpuBackend(Backend):
             panel_size=panel_size,
             block_rows=block_rows,
             biased=layer.bias is not None,
+            bias_stride=bias_stride(layer.bias),
             gated=layer.gated,
             accumulate=accumulate,
             grouped=groups is not None,
@@ -197,6 +207,27 @@ class CpuBackend(Backend):
             limit=layer.activation.limit,
             slope=layer.activation.slope,
             **layout,
+        )
+
+    def low_rank(self, x: Tensor, layer: LowRank, bias: Tensor | None, rows: AdapterRows, out: Tensor) -> None:
+        parts, adapters, _ = layer.table.shape
+        self._issue(
+            low_rank.low_rank,
+            len(rows.tiles) * parts,
+            low_rank.TILE_ROWS * layer.most_rank,
+            x=x,
+            like_factors=self._nothing.view(self.factor_dtype),
+            table=layer.table,
+            edges=layer.device_edges,
+            bias=self._or_nothing(bias),
+            out=out,
+            parts=parts,
+            adapters=adapters,
+            depth=x.shape[1],
+            width=out.shape[1],
+            inner_stride=layer.most_rank,
+            biased=bias is not None,
+            **rows._asdict(),
         )
 
     def route(self, logits: Tensor, router: Router, chosen: Tensor, shares: Tensor) -> None:

@@ -36,6 +36,7 @@ def linear(
     panel_size: int,
     block_rows: int,
     biased: int,
+    bias_stride: int,
     gated: int,
     accumulate: int,
     grouped: int,
@@ -59,13 +60,14 @@ def linear(
         if panel == panels - 1:
             onward += (entry[3] - member - 1) * panels
     matrix, columns = weight + panel * panel_size, PANEL // 2 if gated else PANEL
-    units, offsets = column_units(matrix, steps), bias + panel * columns
+    units = column_units(matrix, steps)
     following = matrix + onward * panel_size
     for column in range(0, PANEL, LANES):
         prefetch(column_units(following, steps) + column)
     multiply_panel(sums, x + first * stride, count, stride, matrix, following, steps, block_steps)
 
     for row in range(first, first + count):
+        offsets = bias + (row * bias_stride + panel * columns)
         for column in range(0, min(columns, width - panel * columns), LANES):
             place, left = sums + ((row - first) * PANEL + column), width - panel * columns - column
             biases = left if biased else 0

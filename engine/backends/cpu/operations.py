@@ -27,6 +27,7 @@ ELEMENTS = {
     torch.float4_e2m1fn_x2: types.Integer("float4", 8, signed=False),
     torch.int16: types.int16,
     torch.int32: types.int32,
+    torch.int64: types.int64,
 }
 # An operation's fields are int64: the kernel's address, the task count, the floats' bits, then the other arguments.
 _FLOATS, _INTEGERS = 3, 22

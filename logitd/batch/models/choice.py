@@ -9,7 +9,7 @@ from logitd.frontend.limits import Limits
 
 # The engine's settings that change a result. The others may differ between a run and its resumption.
 DECISIVE = {"model", "revision", "load_format", "dtype", "chat_template", "trust_special_tokens"}
-DECISIVE_IF_SET = {"quantization", "tokenizer"}
+DECISIVE_IF_SET = {"quantization", "tokenizer", "lora_modules"}
 
 
 @dataclass(frozen=True)

@@ -11,12 +11,13 @@ from logitd.encoding.rows import TokenTable
 from logitd.encoding.scoring import score_reply
 from logitd.engine.config import EngineConfig
 from logitd.engine.engine import Engine
+from logitd.engine.request import DEFAULT_ADAPTER
 from logitd.errors import EngineError, InvalidRequestError
 from logitd.frontend.dispatch import BlockingDispatcher
 from logitd.frontend.frontend import Frontend
 from logitd.frontend.job import Job
 from logitd.frontend.limits import Limits
-from logitd.frontend.open_params import ANY_MODEL, ScoreBody
+from logitd.frontend.open_params import ScoreBody
 from logitd.frontend.params import SamplingParams
 from logitd.frontend.scoring import Scoring
 
@@ -86,9 +87,9 @@ class LocalModel(Model):
     def _scoring(self, request: Json) -> Scoring:
         body = ScoreBody(**self._turn() | request)
         body.log_unknown_fields()
-        if body.model not in (*ANY_MODEL, self.name):
+        if body.model not in (None, "", DEFAULT_ADAPTER, self.name):  # An output has one fingerprint.
             raise InvalidRequestError(f"model is {body.model!r:.200}, but --model is {self.name!r}", "model")
-        return self.frontend.score(body)
+        return self.frontend.score(body.model_copy(update={"model": None}))
 
     def _start(self, job: Job, read: Callable[[], Any]) -> Call:
         def result() -> Any:

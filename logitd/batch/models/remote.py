@@ -37,15 +37,19 @@ class RemoteModel(Model):
             raise StartupError(f"--url: {error}") from None
         self._shown = self._http.base_url.copy_with(userinfo=b"")
         self._closed = threading.Event()
+        self._choice: Json = {}  # What picks the model in a request. The server may also have adapters.
         try:
             served, tokens = self._send("/v1/models")["data"], self._send("/tokenizer_info")
-            self.name, self.max_model_len = served[0]["root"], served[0]["max_model_len"]
+            entry = next((entry for entry in served if name in (None, entry["id"], entry["root"])), None)
+            if entry is None:
+                raise StartupError(f"{self._shown} serves {served[0]['root']}, not {name}")
+            self.name, self.max_model_len = entry["root"], entry["max_model_len"]
             self.bos_token, self.eos_token = tokens["bos_token"], tokens["eos_token"]
-            self.fingerprint = self._send("/v1/logprobs", {"continuations": [[0, 0]]})["system_fingerprint"]
+            self._choice = {"model": entry["id"]}
+            probe = self._choice | {"continuations": [[0, 0]]}
+            self.fingerprint = self._send("/v1/logprobs", probe)["system_fingerprint"]
         except (LookupError, TypeError):
             raise StartupError(f"{self._shown} is not a logitd server") from None
-        if name not in (None, self.name, *(entry["id"] for entry in served)):
-            raise StartupError(f"{self._shown} serves {self.name}, not {name}")
         self._pool = ThreadPool(_CONNECTIONS)  # Unlike an executor's, its threads do not keep Ctrl-C waiting.
 
     def reply(self, request: Json) -> Call:
@@ -73,8 +77,10 @@ class RemoteModel(Model):
 
     def _start(self, path: str, body: Json, read: Callable[[Json], Any]) -> Call:
         def call() -> Any:
-            reply = self._send(path, body)
+            reply = self._send(path, body if body.get("model") else body | self._choice)
             if reply["system_fingerprint"] != self.fingerprint:
+                if body.get("model") and reply["model"] != self._choice["model"]:
+                    raise InvalidRequestError(f"model is {body['model']!r:.200}, but --model is {self.name!r}", "model")
                 raise LogitdError(f"the model at {self._shown} has changed during this run")
             return read(reply)
 

@@ -1,0 +1,189 @@
+"""Rollouts for TRL's `GRPOTrainer`, from this process or from a server. The sampler follows the trainer's weights."""
+
+import json
+import os
+import tempfile
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import groupby
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+import httpx
+import torch
+from safetensors.torch import save_file
+
+from logitd.engine.models.peft import is_peft_model, tensors_of
+from logitd.errors import InvalidRequestError, LogitdError, StartupError
+from logitd.frontend.params import SamplingParams
+from logitd.llm import LLM
+from logitd.packed import unpack
+
+ADAPTER_NAME = "trl"
+_CARD_SHARE = 0.3  # The trainer needs the rest.
+_CONNECTIONS = 256
+_CONNECT_SECONDS = 30
+
+
+class _Sample(NamedTuple):
+    token_ids: list[int]
+    logprobs: list[float]
+
+
+class _Sampler(Protocol):
+    def update_weights(self, model: Any, *, weight_version: int) -> None: ...
+    def load_lora_adapter(self, name: str, model: Any, *, weight_version: int) -> None: ...
+    def sample(self, prompts: Sequence[list[int]], params: Sequence[SamplingParams]) -> list[_Sample]: ...
+    def sleep(self) -> None: ...
+    def wake_up(self) -> None: ...
+    def close(self) -> None: ...
+
+
+class Rollouts:
+    """Give this to `GRPOTrainer` as its `rollout_func`.
+
+    Without a `url`, the trainer's checkpoint is loaded in this process, with `flags` as the keywords of `LLM`.
+    With `sleep`, the sampler gives its memory back between rollouts.
+    """
+
+    def __init__(
+        self, url: str | None = None, *, api_key: str | None = None, sleep: bool = False, **flags: Any
+    ) -> None:
+        if url and flags:
+            raise StartupError(f"{min(flags)} is a flag of the server at {url}; give it there")
+        self._sampler: _Sampler | None = _Remote(url, api_key) if url else None
+        self._is_shared, self._sleeps, self._flags = bool(url), sleep, flags
+        self._synced: tuple[Any, int] | None = None  # The trainer's state, which each run makes anew, and its step.
+
+    def __call__(self, prompts: list[Any], trainer: Any) -> dict[str, Any]:
+        prompt_ids, images = trainer._tokenize_prompts(prompts)
+        _check(trainer, images)
+        model, accelerator = trainer.accelerator.unwrap_model(trainer.model), trainer.accelerator
+        sampler = self._sampler = self._sampler or _Local(model, accelerator.device, self._flags)
+        # All of a trainer's processes share a server, and only the first changes it.
+        in_charge = accelerator.is_main_process or not self._is_shared
+        if in_charge and self._sleeps:
+            sampler.wake_up()
+        if in_charge:
+            self._follow(sampler, model, trainer.state)
+        accelerator.wait_for_everyone()
+
+        # TRL repeats each prompt once per sample. Its seed decides ours, so a run can be repeated.
+        groups = [(ids, len(list(same))) for ids, same in groupby(prompt_ids)]
+        fields: dict[str, Any] = _sampling_fields(trainer) | {"model": ADAPTER_NAME if is_peft_model(model) else None}
+        seeds = torch.randint(2**62, [len(groups)]).tolist()
+        params = [SamplingParams(**fields, n=n, seed=seed) for (_, n), seed in zip(groups, seeds, strict=True)]
+        samples = sampler.sample([ids for ids, _ in groups], params)
+
+        if self._sleeps:
+            accelerator.wait_for_everyone()
+        if in_charge and self._sleeps:
+            sampler.sleep()
+        completion_ids, logprobs = map(list, zip(*samples, strict=True))
+        return {"prompt_ids": prompt_ids, "completion_ids": completion_ids, "logprobs": logprobs}
+
+    def close(self) -> None:
+        if self._sampler:
+            self._sampler.close()
+
+    def _follow(self, sampler: _Sampler, model: Any, state: Any) -> None:
+        if self._synced and self._synced[0] is state and self._synced[1] == state.global_step:
+            return
+        if is_peft_model(model):
+            sampler.load_lora_adapter(ADAPTER_NAME, model, weight_version=state.global_step)
+        else:
+            sampler.update_weights(model, weight_version=state.global_step)
+        self._synced = state, state.global_step
+
+
+def _check(trainer: Any, images: object) -> None:
+    stage = getattr(trainer.accelerator.state.deepspeed_plugin, "zero_stage", 0)
+    for refused, reason in (
+        (images, "logitd takes no images"),
+        (trainer.use_vllm, "leave use_vllm off: logitd samples in its place"),
+        (trainer.tools, "TRL would sample the turns after a tool call itself, without logprobs"),
+        (trainer.is_fsdp_enabled or stage == 3, "weights that FSDP or ZeRO-3 has sharded cannot be sent"),
+    ):
+        if refused:
+            raise InvalidRequestError(f"logitd.trl cannot serve this trainer: {reason}")
+
+
+def _sampling_fields(trainer: Any) -> dict[str, Any]:
+    settings = {
+        name: getattr(trainer, name) for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+    }
+    ends = {"max_tokens": trainer.max_completion_length, "ignore_eos": True, "stop_token_ids": trainer.eos_token_ids}
+    reported = {"logprobs": 0, "logprobs_mode": "processed_logprobs", "logprobs_format": "base64"}
+    return settings | ends | (trainer.args.generation_kwargs or {}) | reported
+
+
+class _Local(LLM):
+    def __init__(self, model: Any, device: torch.device, flags: dict[str, Any]) -> None:
+        # 16-bit weights would round most of a small step away. An adapter is kept apart from them.
+        exact = model.dtype == torch.float32 and not is_peft_model(model) and not flags.get("quantization")
+        defaults = {"model": model.name_or_path, "device": str(device), "gpu_memory_utilization": _CARD_SHARE}
+        super().__init__(**defaults | {"dtype": "float32" if exact else "auto"} | flags)
+
+    def sample(self, prompts: Sequence[list[int]], params: Sequence[SamplingParams]) -> list[_Sample]:
+        outputs = [output for result in self.generate(prompts, params, use_tqdm=False) for output in result.outputs]
+        return [_Sample(one.token_ids, one.logprobs.logprobs.tolist() if one.logprobs else []) for one in outputs]
+
+
+class _Remote:
+    def __init__(self, url: str, api_key: str | None) -> None:
+        key = api_key or os.environ.get("LOGITD_API_KEY", "").replace(",", " ").strip().partition(" ")[0]
+        self._http = httpx.Client(
+            base_url=url.rstrip("/").removesuffix("/v1"),
+            headers={"authorization": f"Bearer {key}"} if key else {},
+            timeout=httpx.Timeout(None, connect=_CONNECT_SECONDS),
+            limits=httpx.Limits(max_connections=None),
+        )
+
+    def update_weights(self, model: Any, *, weight_version: int) -> None:
+        # A state dict would hold a tied head twice, which safetensors refuses.
+        distinct = {id(tensor): (name, tensor) for name, tensor in reversed(model.state_dict(keep_vars=True).items())}
+        self._upload("/update_weights", dict(distinct.values()), weight_version=weight_version)
+
+    def load_lora_adapter(self, name: str, model: Any, *, weight_version: int) -> None:
+        config, tensors = tensors_of(model)
+        # The tensors name their modules, and a long list would not fit a URL.
+        brief = json.dumps({option: value for option, value in config.items() if option != "target_modules"})
+        fields = {"lora_name": name, "adapter_config": brief, "weight_version": weight_version}
+        self._upload("/v1/load_lora_adapter", tensors, **fields)
+
+    def sample(self, prompts: Sequence[list[int]], params: Sequence[SamplingParams]) -> list[_Sample]:
+        def choices(ids: list[int], own: SamplingParams) -> Any:
+            body = {"token_ids": ids, "sampling_params": own.model_dump(exclude_unset=True, exclude={"model"})}
+            return self._post("/inference/v1/generate", json=body | {"model": own.model})["choices"]
+
+        with ThreadPoolExecutor(_CONNECTIONS) as pool:
+            found = [choice for group in pool.map(choices, prompts, params) for choice in group]
+        if any(choice["finish_reason"] == "abort" for choice in found):
+            raise LogitdError("the server was paused during a rollout, and aborted it")
+        return [_Sample(choice["token_ids"], unpack(choice["logprobs"])["logprobs"].tolist()) for choice in found]
+
+    def sleep(self) -> None:
+        self._post("/sleep")
+
+    def wake_up(self) -> None:
+        self._post("/wake_up")
+
+    def close(self) -> None:
+        self._http.close()
+
+    def _upload(self, path: str, tensors: Any, **fields: Any) -> None:
+        with tempfile.TemporaryDirectory() as folder:
+            plain = {name.replace("_orig_mod.", ""): tensor.detach().contiguous() for name, tensor in tensors.items()}
+            save_file(plain, file := Path(folder, "weights.safetensors"))
+            with file.open("rb") as content:
+                self._post(path, params=fields, content=content)
+
+    def _post(self, path: str, **request: Any) -> Any:
+        address = self._http.base_url.copy_with(userinfo=b"")
+        try:
+            reply = self._http.post(path, **request)
+        except httpx.HTTPError as error:
+            raise LogitdError(f"no answer from {address}: {error}") from None
+        if not reply.is_success:
+            raise LogitdError(f"{address} answered {path} with status {reply.status_code}: {reply.text:.500}")
+        return reply.json()
