@@ -20,8 +20,20 @@ class Graphs:
         self._failed = False
 
     def record(self, step: Callable[[], object]) -> Callable[[], object]:
-        """`step` runs once first, since nothing may be compiled or loaded while a graph records."""
-        step()
+        """Each call of the result runs the step once: a step that advances recurrent states may not run twice.
+
+        The first call does so kernel by kernel, since nothing may be compiled or loaded while a graph records.
+        """
+        replay: Callable[[], object] | None = None
+
+        def run() -> None:
+            nonlocal replay
+            (replay or step)()
+            replay = replay or self._graph_of(step)
+
+        return run
+
+    def _graph_of(self, step: Callable[[], object]) -> Callable[[], object]:
         if self._failed:
             return step
         if self._first is None:
