@@ -35,6 +35,7 @@ class ServedAdapters:
         try:
             self._runner.load_adapter(index, staged.pairs)
         except (MemoryError, torch.OutOfMemoryError):
+            self._runner.abandon_adapter(index)
             raise UnavailableError("the device has too little free memory for this adapter; unload others") from None
         if earlier := self.by_name.get(name):
             self.retired.append(earlier)

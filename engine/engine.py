@@ -290,8 +290,7 @@ class Engine:
     def _load(self) -> None:
         settings, folder = self.origin.settings, self.origin.folder
         if self.config.tensor_parallel_size > 1:
-            wake = partial(self._inbox.put, lambda: None)
-            self._group = Leader(settings, folder, self._backend_factory, wake)
+            self._group = Leader(settings, folder, self._backend_factory, self._lose_group)
         started = start(settings, folder, self._backend_factory, self._group)
         self._runner, self._served, capacity, speculation, self._drafter = started
         self.weights, self.weight_count = self._served.id, self._runner.model.spec.weight_count * self._group.size
@@ -307,6 +306,11 @@ class Engine:
             except (InvalidRequestError, UnavailableError) as error:
                 raise StartupError(str(error)) from error
         self._publish()
+
+    def _lose_group(self, error: Exception) -> None:
+        """On any thread. The engine's own may be stuck for good, and the server must still learn of it."""
+        self.failure = error
+        self._inbox.put(lambda: None)
 
     def _turn(self) -> None:
         quiet = not self._in_flight and (self._stands_still or not self._scheduler.requests)

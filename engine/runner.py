@@ -76,6 +76,11 @@ class Runner:
     def unload_adapter(self, index: int) -> None:
         self._change_adapters(partial(self.model.adapters.unload, index))
 
+    def abandon_adapter(self, index: int) -> None:
+        """After a load has failed. Other processes may have succeeded, and all must capture the same steps anew."""
+        self.model.adapters.unload(index)
+        self._drop_adapted_replays()
+
     def release_cache(self) -> None:
         """This and the next three do nothing if it is done already."""
         if not self._released_room:
@@ -130,7 +135,10 @@ class Runner:
         before = self.model.adapters.shape
         change()
         if self.model.adapters.shape != before:
-            self._replays = {key: replay for key, replay in self._replays.items() if not key[1]}
+            self._drop_adapted_replays()
+
+    def _drop_adapted_replays(self) -> None:
+        self._replays = {key: replay for key, replay in self._replays.items() if not key[1]}
 
     def _adapted(self, slots: Ints, place: Tensor | None = None) -> AdapterRows | None:
         """For rows that have these slots; None if all are the base model's. A captured step needs a fixed `place`."""

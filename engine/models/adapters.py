@@ -57,7 +57,8 @@ class Adapters:
         self.relink()
 
     def unload(self, index: int) -> None:
-        del self._memory[index], self._loaded[index]
+        self._memory.pop(index, None)
+        self._loaded.pop(index, None)
         self.relink()
 
     def tensors(self) -> list[Tensor]:

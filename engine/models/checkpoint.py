@@ -135,13 +135,14 @@ class Safetensors(Mapping[str, Tensor]):
         kind, (*outer, width) = self.header(name)
         if kind not in _DTYPES or end > math.prod(outer):
             raise CheckpointError(f"{name} is {kind} of shape {(*outer, width)}, which does not fit the model")
-        rows = torch.empty(end - start, width, dtype=_DTYPES[kind], device="cpu")
+        # torch's aligned allocations would fragment the heap, and leave hundreds of megabytes behind.
+        rows = np.empty((end - start, width * _DTYPES[kind].itemsize), np.uint8)
 
         def read(_: object) -> Tensor:
             with self._files[name][0].open("rb") as file:
-                file.seek(self._starts[name] + start * width * rows.itemsize)
-                file.readinto(rows.view(torch.uint8).numpy().data)  # If the file has shrunk, its stamp says so.
-            return rows
+                file.seek(self._starts[name] + start * rows.shape[1])
+                file.readinto(rows.data)  # If the file has shrunk, its stamp says so.
+            return torch.from_numpy(rows).view(_DTYPES[kind])
 
         return self._read(name, read)
 
@@ -250,7 +251,8 @@ class Checked(Selection):
         for run in np.split(needed, np.flatnonzero(np.diff(needed) > 1) + 1):
             start, end = int(run[0]) * BLOCK_ROWS, min(int(run[-1] + 1) * BLOCK_ROWS, source.shape[0])
             pieces.append(self._checked(name, source.read(start, end), start))
-        return _joined(pieces)[(numbers * BLOCK_ROWS + places).tolist()]
+        taken = numbers * BLOCK_ROWS + places
+        return _joined(pieces)[slice(taken[0], taken[-1] + 1) if (np.diff(taken) == 1).all() else taken.tolist()]
 
     def _check_shape(self, name: str, shape: tuple[int, ...]) -> None:
         if shape != self._shapes[name]:

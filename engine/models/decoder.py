@@ -108,7 +108,7 @@ class Decoder:
         biases = partial(self.backend.empty, len(logits))
         self.backend.linear(hidden, self.linear_for(hidden, head, adapted, biases), own)
         if head.split_from:
-            self.group.gather(own, logits)
+            self.backend.interject(partial(self.group.gather, own, logits))
 
     def linear_for(
         self, x: Tensor, matrix: Matrix, adapted: AdapterRows | None, new_biases: Callable[[int], Tensor]

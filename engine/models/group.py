@@ -32,6 +32,10 @@ class Group:
         """Every process's value, by rank."""
         return [value]
 
+    def collect(self, value: T) -> list[T]:
+        """The same, but only the first process gets any."""
+        return [value]
+
     def gather(self, own: Tensor, out: Tensor, *, accumulate: bool = False) -> None:
         """Set every process's columns side by side. Those beyond the width of `out` are padding."""
         raise NotImplementedError

@@ -81,9 +81,9 @@ def load_model(
         with Progress(desc="Loading weights", total=len(shapes), unit=" tensors") as progress:
             checked = Checked(in_spec_names(files, spec), shapes, spec.forms, backend.dtype, progress.update)
             model.parameters.load(checked)
-        for rank, record in enumerate(group.exchange(checked.record)):
-            if rank != group.rank and (name := checked.record.join(record)):
-                raise CheckpointError(f"processes {group.rank} and {rank} have different values for {name}")
+        for rank, record in enumerate(group.collect(checked.record)):
+            if rank and (name := checked.record.join(record)):
+                raise CheckpointError(f"processes 0 and {rank} have different values for {name}")
     except CheckpointError as error:
         raise StartupError(f"{settings.model} cannot be loaded: {error}.") from error
     return model, checked.record

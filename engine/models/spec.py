@@ -65,7 +65,12 @@ class Matrix:
     scale: float = 1.0
     recast: Recast | None = None  # Of its one part.
     tied_to: "Matrix | None" = None  # It reads that one's weights, and not its parts'.
-    split_from: int = 0  # The whole matrix's outputs, if each of several processes holds an equal run of them.
+    split_from: int = 0  # The whole matrix's outputs, if this is one process's share of it.
+    split_count: int = 0  # Likewise its count. A share of a stack may have a single member.
+
+    @property
+    def is_stack(self) -> bool:
+        return (self.split_count or self.count) > 1
 
     @property
     def rows(self) -> int:

@@ -130,7 +130,7 @@ class _Share:
 
         def of_own_heads(matrix: Matrix) -> Matrix:
             rows = _runs(own, sum(part.rows for part in matrix.parts) // count)
-            return replace(self._rows(matrix, rows), count=ceildiv(matrix.count, self._size))
+            return replace(self._rows(matrix, rows), count=ceildiv(matrix.count, self._size), split_count=matrix.count)
 
         return replace(
             block,
@@ -159,7 +159,7 @@ class _Share:
         own = range(outputs)[self._rank * each :][:each]
         runs = (own, *[range(outputs - 1, outputs)] * (each - len(own)))
         runs = _repeated(runs, (0, outputs)) if matrix.gated else runs
-        return replace(self._rows(matrix, runs, matrix.count), split_from=outputs)
+        return self._rows(matrix, runs, matrix.count)
 
     def _rows(self, matrix: Matrix, runs: Runs, members: int = 1) -> Matrix:
         """The same rows of each of so many members. They keep to the order of the parts."""
@@ -167,7 +167,7 @@ class _Share:
         for part in matrix.parts:
             parts.append(replace(part, order=self._picked(part.order, runs, first, first + part.rows)))
             first = (first + part.rows) % height
-        return replace(matrix, parts=tuple(parts))
+        return replace(matrix, parts=tuple(parts), split_from=matrix.outputs)
 
     def _values(self, vector: Vector, runs: Runs) -> Vector:
         return replace(vector, order=self._picked(vector.order, runs, 0, max(run.stop for run in runs)))

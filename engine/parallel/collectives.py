@@ -13,6 +13,9 @@ from logitd.engine.models.group import Group
 
 dist: Any = torch.distributed  # What it has depends on the build, so it publishes no types.
 
+# After one of these in a call that is no step, the processes go on, and the caller undoes what the others did.
+NO_ROOM = (MemoryError, OSError, torch.OutOfMemoryError)
+
 _START_TIMEOUT = timedelta(minutes=30)  # One process may load or compile for much longer than another.
 _VERDICT_SECONDS = 5  # So that the leader, which knows whom to blame, gives up before gloo does.
 

@@ -18,7 +18,7 @@ from logitd.engine.backends.quantization import Rows
 from logitd.engine.config import EngineConfig
 from logitd.engine.models.checkpoint import Weights, locate
 from logitd.engine.models.spec import Order
-from logitd.engine.parallel.collectives import DeviceGroup, dist
+from logitd.engine.parallel.collectives import NO_ROOM, DeviceGroup, dist
 from logitd.engine.parallel.link import Link, encode
 from logitd.engine.parallel.places import Torchrun
 from logitd.engine.startup import BackendFactory, start
@@ -43,10 +43,7 @@ class Follower(DeviceGroup):
             with torch.inference_mode():
                 start(*self._orders(), self)
                 while call := self._link.receive(self._resolve):
-                    number, name, arguments, keywords, awaited = call
-                    getattr(self._mirrored[number], name)(*arguments, **keywords)
-                    if awaited:
-                        self._link.send(encode(("answer", None)))
+                    self._repeat(*call)
             return 0
         except (EOFError, ConnectionError):
             return 1
@@ -61,8 +58,12 @@ class Follower(DeviceGroup):
         self.exchange(None)
         self._connect(self._store, device, loopback=not self._torchrun)
 
-    def exchange(self, value: T) -> list[T]:
+    def collect(self, value: T) -> list[T]:
         self._link.send(encode(("answer", value)))
+        return []
+
+    def exchange(self, value: T) -> list[T]:
+        self.collect(value)
         values: list[T] | None = self._link.receive()
         if values is None:  # The leader could not start.
             raise EOFError
@@ -72,6 +73,18 @@ class Follower(DeviceGroup):
         self._wait_at_most(self._timeout)
         self._mirrored.append(target)
         return target
+
+    def _repeat(self, number: int, name: str, arguments: Any, keywords: Any, is_step: bool) -> None:
+        method = getattr(self._mirrored[number], name)
+        if is_step:  # The gathers keep the processes together, and only the leader reads the result.
+            method(*arguments, **keywords)
+            return
+        try:
+            method(*arguments, **keywords)
+        except NO_ROOM as error:
+            self.collect(error)
+        else:
+            self.collect(None)
 
     def _orders(self) -> tuple[EngineConfig, Path, BackendFactory]:
         settings, backend_factory, *place = self._link.receive()

@@ -1,5 +1,6 @@
 """The first process's side: it has the others repeat its calls, and watches them."""
 
+import logging
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -12,24 +13,31 @@ import torch
 
 from logitd.engine.config import EngineConfig
 from logitd.engine.models.checkpoint import Staged, read_rows
-from logitd.engine.parallel.collectives import DeviceGroup, dist
+from logitd.engine.parallel.collectives import NO_ROOM, DeviceGroup, dist
 from logitd.engine.parallel.link import Link, encode
 from logitd.engine.parallel.places import Children, Torchrun
 from logitd.errors import EngineError
+
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
 _TICK = 0.25  # Seconds. Time is counted in these, so that none passes while this process is suspended.
 _VERDICT_SECONDS = 2  # How long a broken connection waits for its explanation.
+_STUCK = "the processes have been stuck in one step"
+_OUT_OF_STEP = "one process has run out of room, and the others have waited"
 
 
 class Leader(DeviceGroup):
-    """Any failure ends the whole group: a process that has missed a call can never be in step again."""
+    """A failure ends the whole group: a process that has missed a call can never be in step again."""
 
-    def __init__(self, settings: EngineConfig, folder: Path, backend_factory: object, wake: Callable[[], object]):
-        """`wake` is called from another thread once `check` raises."""
+    def __init__(
+        self, settings: EngineConfig, folder: Path, backend_factory: object, on_failure: Callable[[Exception], object]
+    ) -> None:
+        """`on_failure` may be called from any thread, with what `check` raises from then on."""
         self.size = self.neighbours = settings.tensor_parallel_size
-        self._settings, self._folder, self._backend_factory, self._wake = settings, folder, backend_factory, wake
+        self._settings, self._folder, self._backend_factory = settings, folder, backend_factory
+        self._on_failure = on_failure
         self._thread = threading.current_thread()
         self._children: Children | None = None
         self._links: list[Link] = []
@@ -38,7 +46,6 @@ class Leader(DeviceGroup):
         self._lent: list[Staged] = []  # What followers may read from during the current call.
         self._now = 0.0
         self._since: dict[str, float] = {}  # What must not go on for too long, and when it began.
-        self._stuck = f"the {self.size} processes have been stuck in one step"
         self._cause: str | None = None
         self._ending, self._ended = threading.Lock(), threading.Event()
 
@@ -61,8 +68,16 @@ class Leader(DeviceGroup):
         self.exchange(None)  # Unlike connecting, this notices a process that could not start.
         self._connect(store, device, loopback=not Torchrun.offered)
 
+    def collect(self, value: T) -> list[T]:
+        values = [value]
+        while len(values) < self.size:
+            self.check()
+            with suppress(Empty):
+                values.append(self._answers[len(values) - 1].get(timeout=_TICK))
+        return values
+
     def exchange(self, value: T) -> list[T]:
-        self._tell(values := [value, *self._hear()])
+        self._tell(values := self.collect(value))
         return values
 
     def mirror(self, target: T) -> T:
@@ -76,40 +91,61 @@ class Leader(DeviceGroup):
 
     def close(self) -> None:
         self._end(None)
+        self._devices = None  # That closes its ports.
 
     def call(self, number: int, method: Callable[..., Any], name: str, /, *arguments: Any, **keywords: Any) -> Any:
         """Other threads never touch the device, so their calls stay here."""
         if threading.current_thread() is not self._thread:
             return method(*arguments, **keywords)
         is_step = name == "launch"
-        with self._timed(is_step):
+        own = partial(method, *map(_own, arguments), **{key: _own(value) for key, value in keywords.items()})
+        with self._ending_on_errors():
+            if is_step:
+                with self._timed_step():
+                    self._tell((number, name, arguments, keywords, True))
+                    return partial(self._read_step, own())
+            self._tell((number, name, arguments, keywords, False))
+            result, lack = None, None
             try:
-                self._tell((number, name, arguments, keywords, not is_step))
-                result = method(*map(_own, arguments), **{key: _own(value) for key, value in keywords.items()})
-                if not is_step:
-                    self._hear()
-            except Exception as error:
-                self._end(f"process 0 of {self.size} failed: {error!r}")
-                raise EngineError(self._cause) from error
-            finally:
-                self._lent.clear()
-        return partial(self._collect, result) if is_step else result
+                result = own()
+            except NO_ROOM as error:
+                lack = self._note_lack(error)
+            lacks = [error for error in self.collect(lack) if error]
+            self._since.pop(_OUT_OF_STEP, None)
+            self._lent.clear()
+        if lacks:
+            raise lacks[0]
+        return result
 
-    def _collect(self, collect: Callable[[], T]) -> T:
+    def _note_lack(self, error: Exception) -> Exception:
+        """If the call has gathers, the others will now never finish it."""
+        self._since.setdefault(_OUT_OF_STEP, self._now)
+        return error
+
+    def _read_step(self, read: Callable[[], T]) -> T:
         try:
-            with self._timed(True):
-                return collect()
+            with self._timed_step():
+                return read()
         finally:
             self.check()  # Once NCCL is aborted, a card runs on with whatever its buffers hold.
 
     @contextmanager
-    def _timed(self, is_step: bool) -> Iterator[None]:
-        if is_step:
-            self._since[self._stuck] = self._now
+    def _ending_on_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if not self._cause:
+                logger.exception("Process 0 has failed.")
+            self._end(f"process 0 of {self.size} failed: {error!r}")
+            raise EngineError(self._cause) from error
+
+    @contextmanager
+    def _timed_step(self) -> Iterator[None]:
+        self._since[_STUCK] = self._now + 1  # A silent process also holds a step up, and is the better explanation.
         try:
             yield
         finally:
-            self._since.pop(self._stuck, None)
+            del self._since[_STUCK]
 
     def _tell(self, message: object) -> None:
         self.check()
@@ -126,27 +162,19 @@ class Leader(DeviceGroup):
             return "staged", len(self._lent) - 1, list(value)
         return ("mirrored", value.mirror_number) if isinstance(value, _Mirror) else None
 
-    def _hear(self) -> list[Any]:
-        """Every follower's next answer."""
-        answers: list[Any] = []
-        while len(answers) < len(self._answers):
-            self.check()
-            with suppress(Empty):
-                answers.append(self._answers[len(answers)].get(timeout=_TICK))
-        return answers
-
     def _listen(self, rank: int) -> None:
         link, who = self._links[rank - 1], f"process {rank} of {self.size}"
         try:
             while True:
                 match link.receive():
                     case "answer", value:
-                        self._answers[rank - 1].put(value)
+                        self._answers[rank - 1].put(self._note_lack(value) if isinstance(value, NO_ROOM) else value)
                     case "read", number, name, order:
                         link.send(encode(read_rows(self._lent[number], name, order)))
                     case "failed", why:
                         self._end(f"{who} failed: {why}")
-                self._since[f"{who} has given no sign of life"] = self._now
+                    case "alive":
+                        self._since[f"{who} has given no sign of life"] = self._now
         except (EOFError, OSError):
             if not self._ended.is_set():
                 self._end(f"{who} {self._children.ending_of(rank) if self._children else 'closed its connection'}")
@@ -158,8 +186,7 @@ class Leader(DeviceGroup):
         while not self._ended.wait(_TICK):
             self._now += _TICK
             for what, began in self._since.copy().items():
-                # A silent process also holds the step up, and is the better explanation.
-                if self._now - began > limit + (1 if what == self._stuck else 0):
+                if self._now - began > limit:
                     self._end(f"{what} for {limit:g} s (--tensor-parallel-timeout)")
 
     def _lost(self, error: Exception) -> Exception:
@@ -175,7 +202,7 @@ class Leader(DeviceGroup):
             self._cause = cause
             self._ended.set()
             if cause:
-                self._wake()
+                self._on_failure(EngineError(cause))
             for link in self._links:
                 if not (cause or self._children):
                     with suppress(OSError):

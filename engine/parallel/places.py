@@ -65,7 +65,7 @@ def start_follower(link: socket.socket) -> subprocess.Popen[bytes]:
             env=env | {"HF_HUB_DISABLE_PROGRESS_BARS": "1"},
             pass_fds=[link.fileno()],
             stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
+            stdout=2,  # NCCL logs there, and standard output may be the user's results.
             start_new_session=True,
         )
 

@@ -12,7 +12,7 @@ from tempfile import TemporaryDirectory
 import torch
 
 from logitd.check import accuracy
-from logitd.check.ceilings import measure_ceilings
+from logitd.check.ceilings import Ceilings, measure_ceilings
 from logitd.check.findings import Finding, Report
 from logitd.check.first_layers import layers_to_compare, write_first_layers
 from logitd.check.same_bits import NEW_TOKENS, check_same_bits
@@ -60,7 +60,8 @@ class _Check:
         served, total = None, len(self._spec.layers)
         with self._stage("timing the device"):
             size = 4096 if self._device.type == "cuda" else 2048
-            ceilings = measure_ceilings(self._device, self._dtype, size)
+            cards = self._config.tensor_parallel_size if self._device.type == "cuda" else 1
+            ceilings = Ceilings(*(cards * each for each in measure_ceilings(self._device, self._dtype, size)))
             text = f"{ceilings.bytes_per_second / 1e9:,.0f} GB/s and {ceilings.flops / 1e12:,.2f} TFLOP/s with torch"
             self.report.findings.append(Finding("ceilings", None, text, ceilings._asdict()))
         with self._stage("serving the model"), self._load(self._folder) as llm:

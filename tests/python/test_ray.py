@@ -14,6 +14,7 @@ import psutil
 import pytest
 
 from logitd import StartupError
+from logitd.engine.config import EngineConfig
 from tests.support.llm import tiny_llm
 from tests.support.models import tiny_model
 from tests.support.server import ROOT, Server, events, wait_until
@@ -98,6 +99,18 @@ def test_replicas_answer_as_one_server_and_outlive_a_kill(cluster):
             assert [comparable(post(body).json()) for body in bodies] == expected
     finally:
         serve.shutdown()
+
+
+@pytest.mark.slow
+def test_a_split_copy_gets_a_gpu_for_each_process_and_runs_in_an_actor(cluster, tmp_path):
+    from logitd.cluster.placement import worker_resources
+
+    assert worker_resources(3, EngineConfig(device="cuda", tensor_parallel_size=4)) == {"num_gpus": 4}
+    (file := tmp_path / "in.jsonl").write_text('{"context": [5], "continuations": [[6, 7, 8]]}')
+    flags = ["--model", tiny_model(), "--ray-workers", "1", "--tensor-parallel-size", "2"]
+    subprocess.run([sys.executable, "-m", "logitd", "score", file, *flags], cwd=ROOT, check=True, timeout=300)
+    [result] = json.loads((tmp_path / "in.scores.jsonl").read_text())["results"]
+    assert result["logprob"] == tiny_llm().score([5], [[6, 7, 8]]).results[0].logprob
 
 
 def test_a_scoring_job_outlives_a_kill(cluster, tmp_path):

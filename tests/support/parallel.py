@@ -7,6 +7,7 @@ import psutil
 from logitd.engine.parallel import places
 from logitd.engine.parallel.follower import Follower
 from logitd.engine.parallel.link import Link
+from tests.support.cuda import cuda_backend
 
 
 def follow_in_threads(monkeypatch):
@@ -25,11 +26,18 @@ def follow_in_threads(monkeypatch):
         def kill(self):
             self.link.close()
 
-        def wait(self, timeout=30):
+        def wait(self, timeout=1):
             self.join(timeout)
             return getattr(self, "status", 1)
 
     monkeypatch.setattr(places, "start_follower", InThread)
+
+
+def unverified_cuda_backend(device, dtype):
+    """The start-up check is slow, and a follower sees no monkeypatch."""
+    backend = cuda_backend(device, dtype)
+    backend.verify = lambda *_: None
+    return backend
 
 
 def followers_of(pid=None):

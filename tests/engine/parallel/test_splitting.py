@@ -1,11 +1,20 @@
 """Split models have the bits of whole ones. The followers here are threads; test_processes.py has real ones."""
 
+import threading
+
 import psutil
 import pytest
 import torch
 
+from logitd.engine.models.families import describe
+from logitd.engine.models.loading import read_config
+from logitd.engine.models.peft import tensors_of
+from logitd.engine.models.spec import Matrix
+from logitd.engine.models.splitting import split
 from logitd.engine.request import Sampling
-from logitd.errors import InvalidRequestError, StartupError
+from logitd.engine.runner import Runner
+from logitd.errors import InvalidRequestError, StartupError, UnavailableError
+from tests.support.adapters import peft_model
 from tests.support.comparison import greedy, random_prompts
 from tests.support.engine import Driver
 from tests.support.families import CONFIGS, tiny_family
@@ -62,6 +71,15 @@ def test_widths_are_padded_and_key_heads_repeated(name, changes):
     assert results(model, 3) == results(model, 1)
 
 
+@pytest.mark.parametrize("name", MECHANISMS)
+def test_every_share_knows_the_shape_of_its_whole_matrix(name):
+    """A card's order of sums depends on it, and so does what can take an adapter."""
+    whole = describe(read_config(tiny_family(name), name), name)
+    shares = split(whole, 1, 4).all(Matrix)
+    assert [one.split_from or one.outputs for one in shares] == [one.outputs for one in whole.all(Matrix)]
+    assert [one.is_stack for one in shares] == [one.count > 1 for one in whole.all(Matrix)]
+
+
 def test_another_size_is_refused_with_those_that_work():
     with pytest.raises(StartupError, match=r"among 3 processes. --tensor-parallel-size can be 1, 2, 4\.$"):
         results(tiny_family("llama"), 3)
@@ -88,9 +106,9 @@ def test_int8_and_a_draft_model_whose_heads_could_not_be_shared():
 def test_guesses_are_verified_by_all_processes():
     model, [prompt] = tiny_family("qwen3_next"), random_prompts(5)
     repeating = {**greedy(prompt, 60), "sampling": Sampling(0.2, seed=1, allowed_token_ids=[7, 8])}
-    with Driver(model, tensor_parallel_size=2, **SMALL) as split, Driver(model, **SMALL) as whole:
-        assert split.run(**repeating).bits == whole.run(**repeating).bits
-        assert 0 < split.engine.stats().accepted_guesses < split.engine.stats().guessed_tokens
+    with Driver(model, tensor_parallel_size=2, **SMALL) as halved, Driver(model, **SMALL) as whole:
+        assert halved.run(**repeating).bits == whole.run(**repeating).bits
+        assert 0 < halved.engine.stats().accepted_guesses < halved.engine.stats().guessed_tokens
 
 
 def test_a_refused_update_and_an_overflow_leave_the_processes_in_step():
@@ -117,3 +135,72 @@ def test_the_files_are_read_only_once_in_all(name):
     before = count().read_chars
     with Driver(model, tensor_parallel_size=2, **SMALL):
         assert 1 < (count().read_chars - before) / (model / "model.safetensors").stat().st_size < 1.1
+
+
+@pytest.mark.parametrize(
+    ("name", "targets"),
+    [
+        ("llama", ["q_proj", "v_proj", "o_proj", "gate_proj", "down_proj"]),
+        ("olmo2", ["q_proj", "v_proj"]),  # Each process holds rows of only one of these.
+        pytest.param("qwen3_next", ["q_proj", "in_proj_qkvz", "in_proj_ba", "out_proj"], marks=pytest.mark.slow),
+        pytest.param("deepseek_v3", ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa"], marks=pytest.mark.slow),
+        pytest.param("gpt2", "all-linear", marks=pytest.mark.slow),
+    ],
+)
+def test_adapters(name, targets):
+    model, found = tiny_family(name), []
+    adapter, [prompt] = tensors_of(peft_model(model, target_modules=targets)), random_prompts(20)
+    for size in (1, 4):
+        with Driver(model, tensor_parallel_size=size, dtype="bfloat16", **SMALL) as driver:
+            driver.engine.load_adapter("a", adapter).result()
+            found.append([each.bits for each in driver.run_all(greedy(prompt), greedy(prompt) | {"adapter": "a"})])
+    assert found[0] == found[1] and found[0][0] != found[0][1]
+
+
+def in_followers(monkeypatch, name, fault):
+    """Run `fault` before this method of the runner."""
+    method = getattr(Runner, name)
+
+    def faulty(*arguments, **keywords):
+        if threading.current_thread().name != "logitd-engine":
+            fault()
+        return method(*arguments, **keywords)
+
+    monkeypatch.setattr(Runner, name, faulty)
+
+
+def test_when_only_a_follower_lacks_room_the_call_is_refused_and_all_go_on(monkeypatch):
+    def lack():
+        raise MemoryError
+
+    model = tiny_family("llama")
+    adapter = tensors_of(peft_model(model))
+    with Driver(model, tensor_parallel_size=2, **SMALL) as driver:
+        for name in ("release_weights", "load_adapter"):
+            in_followers(monkeypatch, name, lack)
+        with pytest.raises(UnavailableError, match="stays awake"):
+            driver.engine.sleep(1).result()
+        with pytest.raises(UnavailableError, match="too little free memory for this adapter"):
+            driver.engine.load_adapter("a", adapter).result()
+        assert not driver.engine._runner.model.adapters.tensors()
+        assert bits(driver) == results(model, 1)
+
+
+def test_each_process_keeps_half_of_the_keys_and_values():
+    """The layers are as many as SmolLM2-1.7B's. A slot also holds a hidden state, which is not split."""
+    model = tiny_family("llama", num_hidden_layers=24, num_key_value_heads=4)
+    with Driver(model, tensor_parallel_size=2, **SMALL) as halved:
+        assert halved.engine._runner.slot_bytes == 4 * (24 * 2 * 64 // 2 + 64)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("hangs", [False, True])
+def test_a_follower_that_raises_or_hangs_in_a_step_stops_the_engine(hangs, monkeypatch):
+    """A thread cannot be killed, as a process on another machine cannot, so only a timeout frees the leader."""
+    released = threading.Event()
+    with Driver(tiny_family("llama"), tensor_parallel_size=2, tensor_parallel_timeout=2, **SMALL) as driver:
+        in_followers(monkeypatch, "launch", released.wait if hangs else lambda: 1 / 0)
+        outcome = driver.run(**greedy([5]))
+        released.set()
+    cause = "stuck in one step for 2 s" if hangs else "process 1 of 2 failed: ZeroDivisionError"
+    assert outcome.finish_reason == "error" and cause in str(outcome.cause)

@@ -30,7 +30,9 @@ def backend():
 def random_product(backend, rows, outputs, inputs, *, gated=False, form=None, whole_outputs=0):
     layer = backend.new_linear(outputs, inputs, bias=True, gated=gated, form=form)
     height = len(layer.weight)
-    weight = Quantized.random(form, height, inputs, 0.05, torch.Generator()) if form else torch.randn(height, inputs) / 32
+    weight = (
+        Quantized.random(form, height, inputs, 0.05, torch.Generator()) if form else torch.randn(height, inputs) / 32
+    )
     backend.load_linear(layer, weight, torch.randn(height))
     x, out = torch.randn(rows, inputs).to(DEVICE, backend.dtype), torch.randn(rows, outputs).to(DEVICE)
     return Product(x, replace(layer, whole_outputs=whole_outputs), out, accumulate=True)
