@@ -26,8 +26,8 @@ def find_origin(given: EngineConfig) -> Origin:
         folder = locate(settings.model, settings.revision, weights=weights)
         tokenizer = tokenizer if (tokenizer / "tokenizer_config.json").exists() else folder
     for name, _, path in (module.partition("=") for module in given.lora_modules):
-        if name in (*adapters, given.model, settings.model):
-            raise StartupError(f"--lora-modules gives the name {name} to a second model. Choose another.")
+        if name in adapters:
+            raise StartupError(f"--lora-modules gives the name {name} to a second adapter. Choose another.")
         adapters[name] = locate(path, None, weights=True)
     if given.tokenizer:
         tokenizer = locate(given.tokenizer, None, weights=False)

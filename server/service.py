@@ -7,9 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from logitd.encoding.rows import TokenTable
-from logitd.engine.request import DEFAULT_ADAPTER
 from logitd.engine.updates import Update
-from logitd.errors import StartupError
 from logitd.frontend.dispatch import Dispatcher
 from logitd.frontend.frontend import Frontend
 from logitd.frontend.job import Job
@@ -31,8 +29,6 @@ class Service:
         self.settings = settings
         self.models = frontend.models
         self.models.served = settings.served_model_name or self.models.served
-        if taken := [name for name in self.models.served if name in self.engine.adapters and name != DEFAULT_ADAPTER]:
-            raise StartupError(f"--served-model-name and --lora-modules both give the name {taken[0]}. Change one.")
         self.started_at = int(time.time())
         self.table = TokenTable(frontend.tokenizer.token_strings, frontend.tokenizer.token_bytes)
         # Room for every weight in float64, or for float32 with a tied head spelt out.

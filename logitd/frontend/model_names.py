@@ -31,13 +31,13 @@ class ModelNames:
         return adapter.weights if adapter else self._engine.weights
 
     def adapter(self, name: str | None) -> str | None:
-        """The value for `Request.adapter`."""
+        """The value for `Request.adapter`. An adapter may take over a name of the model's, as prime-rl's does."""
+        if name in self._engine.adapters:
+            return name
         if not name or name == DEFAULT_ADAPTER or (self._own_base and name in self.served):
             return DEFAULT_ADAPTER
         if name in self.served or name == self._own_base:
             return None
-        if name in self._engine.adapters:
-            return name
         raise UnknownModelError(f"model {name!r:.200} is not served here; the model is {self.served[0]!r}")
 
     def in_reply(self, name: str | None) -> str:
@@ -46,7 +46,5 @@ class ModelNames:
     def check_adapter_name(self, name: object, *, replacing: bool = True) -> None:
         if not (isinstance(name, str) and 0 < len(name) <= _LONGEST_NAME and name.isprintable()):
             raise InvalidRequestError(f"lora_name must be 1 to {_LONGEST_NAME} printable characters", "lora_name")
-        if name != DEFAULT_ADAPTER and name in (*self.served, self.base):
-            raise InvalidRequestError(f"{name!r} is the model's own name; give the adapter another", "lora_name")
         if name in self._engine.adapters and not replacing:
             raise InvalidRequestError(f"the adapter {name!r} has already been loaded", "lora_name")

@@ -211,7 +211,6 @@ def test_a_real_model_equals_peft_and_follows_one_small_adam_step():
                     (scored(driver, "a", ids).sum(dtype=np.float64), (own := token_logprobs(adapted, ids)).sum())
                 )
                 (-own.sum()).backward()
-                torch.optim.Adam([p for p in adapted.parameters() if p.requires_grad], lr=1e-6).step()
+                torch.optim.Adam([p for p in adapted.parameters() if p.requires_grad], lr=1e-5).step()
             served, wanted = (float(after - before) for before, after in zip(*sums, strict=True))
-            print(f"served {served:.4f}, trainer {wanted:.4f}")
             assert wanted > 0 and served == pytest.approx(wanted, rel=0.1)

@@ -9,7 +9,7 @@ from tests.support.models import reference_model
 from tests.support.pages import ADDRESS, arguments, run_page
 from tests.support.server import Server
 
-PAGE = "guides/rl.md"
+PAGE = "guides/rl-loop.md"
 
 
 @pytest.fixture

@@ -72,6 +72,16 @@ def test_an_adapter_in_the_body_equals_its_folder(tuned, checkpoints):
     assert score(tuned, "tuned") == wanted
 
 
+def test_prime_rl_loads_its_adapter_under_the_models_own_name(tuned, checkpoints):
+    wanted, base = score(tuned, "tuned"), score(tuned, "small")
+    loaded = tuned.post(
+        "/load_lora_adapter?weight_version=9", lora_name="small", lora_path=str(checkpoints / "adapter")
+    )
+    assert (loaded["weight_version"], score(tuned, "small"), score(tuned, "default")) == (9, wanted, base)
+    tuned.post(UNLOAD, lora_name="small")
+    assert score(tuned, "small") == base
+
+
 def test_bad_loads_change_nothing(tuned, adapted, tmp_path):
     before = score(tuned, "tuned")
     for path in (
@@ -81,7 +91,7 @@ def test_bad_loads_change_nothing(tuned, adapted, tmp_path):
         str(saved(adapted, tmp_path)),
     ):
         assert tuned.refusal(LOAD, lora_name="tuned", lora_path=path)["param"] == "lora_path"
-    for fields in ({"lora_name": "small"}, {"lora_name": ""}, {"lora_name": "tuned", "load_inplace": False}):
+    for fields in ({"lora_name": ""}, {"lora_name": "tuned", "load_inplace": False}):
         assert tuned.refusal(LOAD, lora_path="adapter", **fields)["param"] == "lora_name"
     assert score(tuned, "tuned") == before
 
