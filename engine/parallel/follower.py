@@ -2,6 +2,7 @@
 
 import logging
 import os
+import shutil
 import signal
 import socket
 import sys
@@ -36,6 +37,7 @@ class Follower(DeviceGroup):
         self._link, self._torchrun = link, torchrun
         self._mirrored: list[object] = []
         self._store: object
+        self._store_file: str | None = None
 
     def run(self) -> int:
         """Return the exit status."""
@@ -53,6 +55,12 @@ class Follower(DeviceGroup):
             with suppress(OSError):
                 self._link.send(encode(("failed", str(error) if isinstance(error, LogitdError) else repr(error))))
             return 1
+
+    def leave(self, status: int) -> NoReturn:
+        """A usual exit could wait for a stuck device. A leader that was killed has left its folder behind."""
+        if self._store_file:
+            shutil.rmtree(Path(self._store_file).parent, ignore_errors=True)
+        os._exit(status)
 
     def open(self, device: torch.device) -> None:
         self.exchange(None)
@@ -95,8 +103,8 @@ class Follower(DeviceGroup):
             if settings.device == "cuda":
                 settings = settings.model_copy(update={"device": f"cuda:{torchrun.local_rank}"})
         else:
-            self.rank, folder, store_file = place
-            self.neighbours, self._store = self.size, dist.FileStore(store_file, -1)
+            self.rank, folder, self._store_file = place
+            self.neighbours, self._store = self.size, dist.FileStore(self._store_file, -1)
         return settings, folder, backend_factory
 
     def _resolve(self, reference: Any) -> object:
@@ -135,7 +143,8 @@ class _Borrowed(Weights):
 
 
 def follow(link: Link, torchrun: Torchrun | None = None) -> NoReturn:
-    """Be a follower for as long as the leader lives. A usual exit could wait for a stuck device."""
+    """Be a follower for as long as the leader lives."""
+    follower = Follower(link, torchrun)
 
     def beat() -> None:
         with suppress(OSError):
@@ -143,12 +152,12 @@ def follow(link: Link, torchrun: Torchrun | None = None) -> NoReturn:
                 link.send(encode("alive"))
                 time.sleep(_BEAT_SECONDS)
         time.sleep(2 * _BEAT_SECONDS)  # The leader's last message may be a farewell.
-        os._exit(1)
+        follower.leave(1)
 
     for number in (signal.SIGINT, signal.SIGTERM):  # A supervisor sends these to all, and the leader then drains.
         signal.signal(number, signal.SIG_IGN)
     threading.Thread(target=beat, name="logitd-beat", daemon=True).start()
-    os._exit(Follower(link, torchrun).run())
+    follower.leave(follower.run())
 
 
 if __name__ == "__main__":

@@ -80,6 +80,15 @@ def test_every_share_knows_the_shape_of_its_whole_matrix(name):
     assert [one.is_stack for one in shares] == [one.count > 1 for one in whole.all(Matrix)]
 
 
+def test_windowed_layers_with_a_cache_of_their_own():
+    model, [prompt] = tiny_family("mistral", sliding_window=64), random_prompts(450)
+    found, tight = [], SMALL | {"kv_cache_tokens": 400, "max_model_len": 512}
+    for size in (1, 2):
+        with Driver(model, tensor_parallel_size=size, **tight) as driver:
+            found.append([driver.run(**greedy(ids)).bits for ids in (prompt, [*prompt[:90], 7])])
+    assert found[0] == found[1] and found[0][0][-1] == "length"
+
+
 def test_another_size_is_refused_with_those_that_work():
     with pytest.raises(StartupError, match=r"among 3 processes. --tensor-parallel-size can be 1, 2, 4\.$"):
         results(tiny_family("llama"), 3)
