@@ -22,18 +22,23 @@ from pathlib import Path
 import torch
 
 from benchmarks.gpu_clients import Servers, rival_rate
+from benchmarks.gpu_kernels import Kernels
 from benchmarks.gpu_probes import median_step_seconds, time_matmuls
 from benchmarks.gpu_workloads import LLAMA_8B, QWEN_06B, STREAMING, WEIGHTLESS, WORKLOADS
 from logitd.check.ceilings import measure_ceilings
 
 ROOT = Path(__file__).parents[1]
-TEST_SECONDS = 90
+TEST_SECONDS = 180
 # Rates are in tokens/s on one H100. The host's rows hold on any CPU.
 TARGETS = {"single": 165, "batch": 17_000, "score": 36_000, "mixed": 20_000}
+KERNELS = ("low_bit", "experts", "attention", "delta", "head")
 TESTS = {
     **{f"test-{dtype}": ("test_kernels.py", f"cuda-{dtype}") for dtype in ("bfloat16", "float16", "float32")},
     "test-engine": ("cuda/test_backend.py", ""),
-    "test-compile": ("cuda/test_compilation.py", ""),
+    "test-start-up": ("cuda/test_start_up.py", ""),
+    "test-fast-paths": ("cuda/test_fast_paths.py", ""),
+    "test-low-bit": ("test_low_bit.py", "cuda"),
+    "test-compile": ("cuda/test_compilation.py", "installed-qwen-90"),
 }
 
 
@@ -80,6 +85,10 @@ class Run:
         costs = time_matmuls(WEIGHTLESS if self.tiny else model, row_counts, torch.device(self.device))
         return {f"% cost at {rows} rows": 100 * cost for rows, cost in costs.items()} | {"target % cost": 10}
 
+    def kernels(self, row):
+        self.servers.close()
+        return Kernels(torch.device(self.device), self.tiny).shares(row, self.ceilings)
+
     def rival(self, name):
         self.servers.close()
         rate = rival_rate(self._sized(WORKLOADS[name]), self.device)
@@ -88,7 +97,9 @@ class Run:
         )
 
     def host_step(self):
-        return {"ms": 1000 * median_step_seconds(self._sized(STREAMING)), "target": 2}
+        on_card = torch.cuda.is_available() and not self.tiny
+        seconds = median_step_seconds(self._sized(STREAMING), on_card)
+        return {"ms": 1000 * seconds, "target": 2, "card": "real" if on_card else "stand-in"}
 
     def host_stream(self):
         return {"tokens/s": self.servers.rate(self._sized(STREAMING), "cpu"), "target": 20_000}
@@ -105,6 +116,7 @@ ROWS = {
     "host-step": Run.host_step,
     "matmul-llama": partial(Run.matmul, model=LLAMA_8B),
     "matmul-qwen": partial(Run.matmul, model=QWEN_06B),
+    **{f"kernel-{row.replace('_', '-')}": partial(Run.kernels, row=row) for row in KERNELS},
     **{f"transformers-{name}": partial(Run.rival, name=name) for name in TARGETS},
 }
 

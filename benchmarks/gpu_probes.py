@@ -3,7 +3,8 @@
 import statistics
 import threading
 import time
-from contextlib import closing
+from contextlib import ExitStack, closing
+from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 from tempfile import TemporaryDirectory
@@ -26,6 +27,7 @@ def time_matmuls(model, row_counts, device):
         for (outputs, inputs), form in zip(matrices(model), ("plain", "sum", "gated", "sum"), strict=False):
             weight, gated = random(outputs, inputs) / inputs**0.5, form == "gated"
             layer = backend.new_linear(outputs // (2 if gated else 1), inputs, gated=gated)
+            layer = replace(layer, whole_outputs=outputs if form == "sum" else 0)
             backend.load_linear(layer, weight)
             layers.append((layer, weight, form))
 
@@ -48,18 +50,22 @@ def time_matmuls(model, row_counts, device):
         for layer, weight, form in layers:
             out = random(rows, layer.out_features).to(backend.activation_dtype if layer.gated else torch.float32)
             work.append((layer, weight, form, random(rows, layer.in_features).to(backend.activation_dtype), out))
+        if not costs:
+            backend.verify(partial(ours, work))  # This also has the tiles timed.
         costs[rows] = (
             seconds_per_call(partial(ours, work), device) / seconds_per_call(partial(vendors, work), device) - 1
         )
     return costs
 
 
-def median_step_seconds(workload):
-    """A whole step on the CPU with every request running, the toy model's arithmetic included."""
+def median_step_seconds(workload, on_card):
+    """A whole step of the CUDA back end, with every request running and penalised. The model is a toy."""
     from logitd.engine.config import EngineConfig
     from logitd.engine.engine import Engine
-    from logitd.engine.request import PromptIds, Request, SequenceInput
+    from logitd.engine.request import PromptIds, Request, Sampling, SequenceInput
     from logitd.engine.scores import ScoreSpec
+    from logitd.engine.startup import tuned_backend
+    from tests.support.phantom import Phantom
 
     moments, ended = [], threading.Event()
 
@@ -70,10 +76,15 @@ def median_step_seconds(workload):
             ended.set()
 
     spec = ScoreSpec(k=workload.options["logprobs"])
-    with TemporaryDirectory() as folder:
-        config = EngineConfig(model=write_model(workload.model, folder), load_format="dummy", device="cpu")
-        with closing(Engine(config)) as engine:
-            for ids, output in workload.requests():
-                engine.submit(Request([SequenceInput(PromptIds.whole(ids), output)], scores=spec), deliver)
-            ended.wait(timeout=60)
+    sampling = Sampling(repetition_penalty=1.1, frequency_penalty=0.1, presence_penalty=0.1)
+    with ExitStack() as stack:
+        model = write_model(workload.model, stack.enter_context(TemporaryDirectory()))
+        config = EngineConfig(
+            model=model, load_format="dummy", device="cuda" if on_card else "cpu", kv_cache_tokens=1 << 17
+        )
+        factory = tuned_backend if on_card else stack.enter_context(Phantom("cpu").installed()).backend
+        engine = stack.enter_context(closing(Engine(config, factory)))
+        for ids, output in workload.requests():
+            engine.submit(Request([SequenceInput(PromptIds.whole(ids), output)], sampling, spec), deliver)
+        ended.wait(timeout=60)
     return statistics.median(after - before for before, after in pairwise(moments))

@@ -100,6 +100,7 @@ WORKLOADS = {
     "score": Workload(LLAMA_8B, 256, 32, (1024, 1024), (1, 1), {"prompt_logprobs": 20}),
     "mixed": _MIXED,
     "mixed-logprobs": replace(_MIXED, options={"logprobs": 20}),
+    "mixed-penalties": replace(_MIXED, options={"repetition_penalty": 1.1, "frequency_penalty": 0.1}),
 }
 _STREAMED = {"logprobs": 5, "stream": True, "stream_options": {"include_usage": True}}
 STREAMING = Workload(WEIGHTLESS, 256, 256, (16, 16), (256, 256), _STREAMED)

@@ -18,6 +18,7 @@ import torch
 
 from logitd.engine.adapters import ServedAdapters
 from logitd.engine.config import EngineConfig
+from logitd.engine.devices import choose_device
 from logitd.engine.models.group import ALONE
 from logitd.engine.models.peft import AdapterSource
 from logitd.engine.origin import find_origin
@@ -27,7 +28,7 @@ from logitd.engine.scheduling.scheduler import Scheduler
 from logitd.engine.scheduling.step_builder import Ledger
 from logitd.engine.sleep import TAGS, Sleep, Tag
 from logitd.engine.startup import BackendFactory, exercise, start, tuned_backend
-from logitd.engine.step import StepResult
+from logitd.engine.step import NO_PLACES, Step, StepResult
 from logitd.engine.updates import EngineStats, Update, WeightsId
 from logitd.engine.weights import WeightChange, WeightSource
 from logitd.errors import (
@@ -57,6 +58,7 @@ class Engine:
 
     def __init__(self, config: EngineConfig, backend_factory: BackendFactory = tuned_backend) -> None:
         self.config = config
+        self.device = choose_device(config.device)
         self.origin = find_origin(config)
         self.failure: Exception | None = None
         self._backend_factory = backend_factory
@@ -288,7 +290,7 @@ class Engine:
                 self._shut_down()
 
     def _load(self) -> None:
-        settings, folder = self.origin.settings, self.origin.folder
+        settings, folder = self.origin.settings.model_copy(update={"device": str(self.device)}), self.origin.folder
         if self.config.tensor_parallel_size > 1:
             self._group = Leader(settings, folder, self._backend_factory, self._lose_group)
         started = start(settings, folder, self._backend_factory, self._group)
@@ -296,7 +298,11 @@ class Engine:
         self.weights, self.weight_count = self._served.id, self._runner.model.spec.weight_count * self._group.size
         self.vocab_size, self.max_model_len = capacity.vocab_size, capacity.max_model_len
         self._scheduler = Scheduler(
-            capacity, self.weights, prefix_caching=self.config.enable_prefix_caching, speculation=speculation
+            capacity,
+            self.weights,
+            prefix_caching=self.config.enable_prefix_caching,
+            speculation=speculation,
+            defer_masks=self._runner.backend.overlap,
         )
         self._sleep = Sleep(self._runner, self._drafter.runner if self._drafter else None)
         self._adapters = ServedAdapters(self._runner, self.weights)
@@ -366,7 +372,7 @@ class Engine:
             if scheduled:
                 if self._drafter:
                     self._drafter.follow(scheduled.step)
-                in_flight.append((scheduled.ledger, self._runner.launch(scheduled.step)))
+                in_flight.append((scheduled.ledger, self._launch(*scheduled)))
             while len(in_flight) > unread:
                 result = in_flight[0][1]()
                 scheduler.commit(in_flight.popleft()[0], result)
@@ -379,6 +385,13 @@ class Engine:
             exercise(self._runner, 1)  # If even this fails, the device is broken and the engine stops.
             scheduler.recover(failed, error)
         return True
+
+    def _launch(self, step: Step, ledger: Ledger) -> Callable[[], StepResult]:
+        if ledger.unmasked:  # Grammars make their masks while the device runs the model.
+            self._runner.launch(dataclasses.replace(step, head=[]))
+            self._scheduler.make_masks(ledger)
+            step = Step(NO_PLACES, NO_PLACES, 0, [], step.chunk_tokens[:0], step.head)
+        return self._runner.launch(step)
 
     def _publish(self) -> None:
         """Refresh the statistics, then wake each consumer once."""

@@ -3,24 +3,27 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import groupby
-from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from logitd.engine.backends.base import Backend, Summary
+from logitd.engine.backends.base import Backend
+from logitd.engine.backends.layers import History
 from logitd.engine.models.decoder import Decoder
+from logitd.engine.packed_calls import Columns, PackedCalls
 from logitd.engine.scores import ScoreRows, ScoreSpec
 from logitd.engine.sizes import ceildiv
-from logitd.engine.step import Controls, Draws, Edit, HeadResult, HeadRows, Ints, RowEdits, StepResult
+from logitd.engine.step import Controls, Draws, Edit, HeadResult, HeadRows, Ints, Penalties, RowEdits, StepResult
 from logitd.errors import EngineError
 
 # Copies values into the result, once the step's fence has passed.
 Collector = Callable[[], None]
+Tensors = dict[str, Tensor]  # `Columns`, on the device.
 
 _LARGEST = torch.finfo(torch.float32).max
+_MOST_CAPTURED_K = 64
 
 
 class Head:
@@ -30,89 +33,137 @@ class Head:
         self._backend = backend
         self._model = model
         self._logits = backend.empty(self.chunk_rows, model.vocab_size)
+        self._edited = backend.empty(self.chunk_rows, model.vocab_size)  # For when the raw ones are to be reported.
 
-    def launch(self, parts: list[HeadRows], hidden_cache: Tensor) -> tuple[StepResult, list[Collector]]:
+    def attach(self, hidden_cache: Tensor, history: History) -> None:
+        """Read these from now on."""
+        self._hidden_cache, self._history = hidden_cache, history
+        self.forget_captures()
+
+    def forget_captures(self) -> None:
+        self._captured = PackedCalls(self._backend)
+
+    def launch(self, parts: list[HeadRows]) -> tuple[StepResult, list[Collector]]:
         """The result is valid once the collectors have run."""
-        results = list(map(_empty_result, parts))
+        backend, results = self._backend, list(map(_empty_result, parts))
         collectors: list[Collector] = []
         for pieces in _chunks([len(part.slots) for part in parts], self.chunk_rows):
-            slots = np.concatenate([parts[index].slots[rows] for index, rows in pieces])
-            logits = self._logits[: len(slots)]
-            self._model.project(hidden_cache.index_select(0, self._backend.upload(slots)), logits)
-            first = 0
+            index, rows = pieces[0]
+            if len(pieces) == 1 and (read := self._replay(parts[index], rows)):
+                collectors.append(partial(_collect, parts[index], results[index], rows, read))
+                continue
+            logits = self._project(backend.upload(np.concatenate([parts[index].slots[rows] for index, rows in pieces])))
             for index, rows in pieces:
-                last = first + rows.stop - rows.start
-                collectors += self._run(parts[index], results[index], rows, logits[first:last])
-                first = last
+                part, count = parts[index], rows.stop - rows.start
+                inputs = {name: backend.upload(column) for name, column in _columns(part, rows).items()}
+                edits = part.tokens.edits[rows] if isinstance(part.tokens, Draws) else []
+                outputs = self._run(logits[:count], inputs, part.spec, edits)
+                arrays = {name: backend.download(tensor) for name, tensor in outputs.items()}
+                collectors.append(partial(_collect, part, results[index], rows, arrays.copy))
+                logits = logits[count:]
         return results, collectors
 
-    def _run(self, part: HeadRows, result: HeadResult, rows: slice, logits: Tensor) -> Iterator[Collector]:
-        backend, spec, draws = self._backend, part.spec, part.tokens
-        if isinstance(draws, Draws):
-            edited = logits
-            if draws.edits:
-                edited = logits.clone() if spec and not spec.processed else logits
-                self._edit(edited, draws.edits[rows])
-            controls = Controls(*(backend.upload(column[rows]) for column in draws.controls))
-            token_ids, cutoffs = backend.sample(edited, controls)
-            self.last_draws[backend.upload(draws.seats[rows])] = token_ids
-            yield partial(np.copyto, result.token_ids[rows], backend.download(token_ids))
-            yield partial(_check_sound, backend.download(cutoffs))
-            if spec and spec.processed:
-                _truncate(logits, cutoffs)
-                _divide(logits, torch.where(controls.temperature == 0, 1, controls.temperature)[:, None])
-        else:
-            token_ids = backend.upload(draws[rows])
-        if spec and result.rows is not None:
-            selected_ids = None if part.selected_ids is None else part.selected_ids[rows]
-            fill = partial(_fill, result.rows[rows], spec, result.token_ids[rows], selected_ids)
-            yield partial(fill, *self._score(logits, token_ids, spec, selected_ids))
+    def _replay(self, part: HeadRows, rows: slice) -> Callable[[], Columns] | None:
+        """The usual decode step is captured whole. None means that these rows are not such a step."""
+        spec, draws = part.spec, part.tokens
+        if not (self._backend.captures_head and isinstance(draws, Draws)) or draws.edits:
+            return None
+        if spec and (spec.k > _MOST_CAPTURED_K or spec.selected or spec.top_p < 1):
+            return None
+        if (bucket := self._backend.bucket(rows.stop - rows.start)) is None:
+            return None
+        return self._captured.call(
+            (spec, draws.penalties is None),
+            lambda inputs: self._run(self._project(inputs["slots"]), inputs, spec, []),
+            {"slots": part.slots[rows], **_columns(part, rows)},
+            min(bucket, self.chunk_rows),
+        )
 
-    def _score(
-        self, logits: Tensor, token_ids: Tensor, spec: ScoreSpec, selected_ids: Ints | None
-    ) -> tuple[dict[str, NDArray[Any]], NDArray[np.float32] | None]:
+    def _project(self, slots: Tensor) -> Tensor:
+        self._model.project(self._hidden_cache.index_select(0, slots), logits := self._logits[: len(slots)])
+        return logits
+
+    def _run(self, logits: Tensor, inputs: Tensors, spec: ScoreSpec | None, edits: list[RowEdits]) -> Tensors:
+        outputs = {} if "targets" in inputs else self._draw(logits, inputs, spec, edits)
+        if spec:
+            outputs |= self._score(
+                logits, outputs["drawn"] if outputs else inputs["targets"], spec, inputs.get("selected")
+            )
+        return outputs
+
+    def _draw(self, logits: Tensor, inputs: Tensors, spec: ScoreSpec | None, edits: list[RowEdits]) -> Tensors:
+        """Every edit is element by element, so a row's bits cannot depend on its neighbours."""
+        backend, edited, penalized = self._backend, logits, "repetition" in inputs
+        if (edits or penalized) and spec and not spec.processed:
+            edited = self._edited[: len(logits)].copy_(logits)
+        self._add_biases(edited, [bias for bias, _ in edits])
+        if penalized:
+            penalties = Penalties(*(inputs[name] for name in Penalties._fields))
+            backend.penalize(edited, inputs["seats"], penalties, self._history)
+        if any(banned is not None for _, banned in edits):
+            nothing = np.zeros(ceildiv(logits.shape[1], 8), np.uint8)
+            backend.ban(edited, backend.upload(np.stack([nothing if ban is None else ban for _, ban in edits])))
+        controls = Controls(*(inputs[name] for name in Controls._fields))
+        token_ids, cutoffs = backend.sample(edited, controls)
+        self.last_draws[inputs["seats"]] = token_ids
+        if spec and spec.processed:
+            _truncate(logits, cutoffs)
+            _divide(logits, torch.where(controls.temperature == 0, 1, controls.temperature)[:, None])
+        return {"drawn": token_ids, "cutoffs": cutoffs}
+
+    def _score(self, logits: Tensor, token_ids: Tensor, spec: ScoreSpec, selected_ids: Tensor | None) -> Tensors:
         backend = self._backend
         if spec.temperature != 1:
             _divide(logits, spec.temperature)
         if spec.top_p < 1:
             nucleus = Controls(*map(backend.upload, Controls.nucleus(len(logits), top_p=spec.top_p)))
             _truncate(logits, backend.sample(logits, nucleus)[1])
-        summary = backend.summarize(logits, token_ids, 0 if spec.id_order else spec.k, entropy=spec.entropy)
+        outputs = backend.summarize(logits, token_ids, 0 if spec.id_order else spec.k, entropy=spec.entropy)._asdict()
         if spec.id_order:
-            summary = summary._replace(top_logits=logits.clone())
-        selected = None
+            outputs["top_logits"] = logits.clone()
         if selected_ids is not None:
-            selected = backend.download(logits.gather(1, backend.upload(np.maximum(selected_ids, 0, dtype=np.int64))))
-        return dict(zip(Summary._fields, map(backend.download, summary), strict=True)), selected
+            outputs["selected"] = logits.gather(1, selected_ids)
+        return outputs
 
-    def _edit(self, logits: Tensor, edits: list[RowEdits]) -> None:
-        """Every edit is element by element, so a row's bits cannot depend on its neighbours."""
-        biases, repetitions, penalties, bans = zip(*edits, strict=True)
-        self._apply(logits, biases, torch.add)
-        self._apply(logits, repetitions, lambda logit, by: torch.where(logit > 0, logit / by, logit * by))
-        self._apply(logits, penalties, torch.add)
-        if any(banned is not None for banned in bans):
-            nothing = np.zeros(ceildiv(logits.shape[1], 8), np.uint8)
-            self._backend.ban(logits, self._backend.upload(np.stack([nothing if ban is None else ban for ban in bans])))
-
-    def _apply(
-        self, logits: Tensor, edits: tuple[Edit | None, ...], change: Callable[[Tensor, Tensor], Tensor]
-    ) -> None:
-        upload, flat = self._backend.upload, logits.view(-1)
-        sparse = [(row, edit.ids, edit.values) for row, edit in enumerate(edits) if edit and edit.ids is not None]
+    def _add_biases(self, logits: Tensor, biases: list[Edit | None]) -> None:
+        upload = self._backend.upload
+        sparse = [(row, bias.ids, bias.values) for row, bias in enumerate(biases) if bias and bias.ids is not None]
         if sparse:
+            flat = logits.view(-1)
             where = upload(np.concatenate([row * logits.shape[1] + ids for row, ids, _ in sparse]))
             before = flat[where]
-            after = change(before, upload(np.concatenate([values for *_, values in sparse])))
+            after = before + upload(np.concatenate([values for *_, values in sparse]))
             # An edit may not overflow, and may not hide that the model has.
             flat[where] = torch.where(before < torch.inf, after.clamp(-_LARGEST, _LARGEST), before)
         first = 0
-        for _, equal in groupby(edits, id):
-            edit, *others = equal
-            if edit and edit.ids is None:
-                rows = logits[first : first + 1 + len(others)]
-                rows.copy_(change(rows, upload(edit.values)))
+        for _, equal in groupby(biases, id):
+            bias, *others = equal
+            if bias and bias.ids is None:
+                logits[first : first + 1 + len(others)].add_(upload(bias.values))
             first += 1 + len(others)
+
+
+def _columns(part: HeadRows, rows: slice) -> Columns:
+    """What the device needs to know about these rows, besides their slots and edits."""
+    if isinstance(draws := part.tokens, Draws):
+        penalties = draws.penalties._asdict() if draws.penalties else {}
+        whole = {"seats": draws.seats, **draws.controls._asdict(), **penalties}
+    else:
+        whole = {"targets": draws}
+    columns = {name: column[rows] for name, column in whole.items()}
+    if part.selected_ids is not None:
+        columns["selected"] = np.maximum(part.selected_ids[rows], 0, dtype=np.int64)
+    return columns
+
+
+def _collect(part: HeadRows, result: HeadResult, rows: slice, read: Callable[[], Columns]) -> None:
+    outputs = read()
+    if "drawn" in outputs:
+        _check_sound(outputs["cutoffs"])
+        result.token_ids[rows] = outputs["drawn"]
+    if part.spec and result.rows is not None:
+        selected_ids = None if part.selected_ids is None else part.selected_ids[rows]
+        _fill(result.rows[rows], part.spec, result.token_ids[rows], selected_ids, outputs)
 
 
 def _empty_result(part: HeadRows) -> HeadResult:
@@ -151,14 +202,7 @@ def _check_sound(per_row: NDArray[np.float32]) -> None:
         raise EngineError("the model's values overflowed, so its logits are not finite; --dtype float32 may help")
 
 
-def _fill(
-    out: ScoreRows,
-    spec: ScoreSpec,
-    token_ids: Ints,
-    selected_ids: Ints | None,
-    summary: dict[str, NDArray[Any]],
-    selected: NDArray[np.float32] | None,
-) -> None:
+def _fill(out: ScoreRows, spec: ScoreSpec, token_ids: Ints, selected_ids: Ints | None, summary: Columns) -> None:
     def write(target: NDArray[np.float32], logits: NDArray[np.float32]) -> None:
         if spec.normalized:
             np.subtract(logits, summary["peak"][:, None], out=target)
@@ -176,6 +220,6 @@ def _fill(
     if spec.k and not spec.id_order:
         out["top_ids"] = summary["top_ids"]
         out["token_id"] = np.where(token_ids < 0, summary["top_ids"][:, 0], token_ids)
-    if selected_ids is not None and selected is not None:
+    if selected_ids is not None:
         out["selected_ids"] = selected_ids
-        write(out["selected_logprobs"], np.where(selected_ids < 0, np.nan, selected))
+        write(out["selected_logprobs"], np.where(selected_ids < 0, np.nan, summary["selected"]))

@@ -1,14 +1,14 @@
-"""What a request does to its logits before a draw, worked out on the host. What its sequences share is made once."""
+"""The biases and bans that the host works out for a draw. What a request's sequences share is made once."""
 
-from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable
+from collections import defaultdict
+from collections.abc import Iterable
 from contextlib import suppress
 from copy import copy
 
 import numpy as np
 from numpy.typing import NDArray
 
-from logitd.engine.request import PromptIds, Sampling
+from logitd.engine.request import Sampling
 from logitd.engine.sizes import ceildiv
 from logitd.engine.step import Edit, RowEdits
 from logitd.errors import InvalidRequestError
@@ -20,8 +20,12 @@ _DENSE_SHARE = 32  # A bias on more than one id in this many is cheaper to add a
 
 def needs_history(sampling: Sampling) -> bool:
     """Such a sequence cannot be scheduled until its last token has been read from the device."""
-    penalties = sampling.repetition_penalty != 1 or sampling.frequency_penalty or sampling.presence_penalty
-    return bool(penalties or sampling.new_constraint or any(len(word) > 1 for word in sampling.bad_words))
+    return bool(sampling.new_constraint or any(len(word) > 1 for word in sampling.bad_words))
+
+
+def penalizes(sampling: Sampling) -> bool:
+    """That is the device's work."""
+    return bool(sampling.repetition_penalty != 1 or sampling.frequency_penalty or sampling.presence_penalty)
 
 
 def edits_logits(sampling: Sampling) -> bool:
@@ -44,57 +48,34 @@ class RequestEdits:
             banned = self.bits(()) if allowed is None else ~self.bits(allowed) | self.bits(())
             self.always_banned = banned | self.bits(word[0] for word in self.endings[-1])
         self.stop_bits = self.bits(sampling.stop_ids) if sampling.min_tokens else None
-        self._distinct_ids: dict[PromptIds, NDArray[np.int64]] = {}
 
     def bits(self, ids: Iterable[int]) -> Bits:
         flags = np.arange(ceildiv(self.vocab_size, 8) * 8) >= self.vocab_size
         flags[np.fromiter(ids, np.int64)] = True
         return np.packbits(flags, bitorder="little")
 
-    def distinct_ids(self, prompt: PromptIds) -> NDArray[np.int64]:
-        """In rising order."""
-        if prompt not in self._distinct_ids:
-            self._distinct_ids[prompt] = np.unique(np.array(prompt.between(), np.int64))
-        return self._distinct_ids[prompt]
-
 
 class SequenceEdits:
-    """One sequence's penalties, bans and grammar. `output` is its generated ids, which the caller extends."""
+    """One sequence's bans and grammar. `output` is its generated ids, which the caller extends."""
 
-    def __init__(self, shared: RequestEdits, prompt: PromptIds, output: list[int]) -> None:
-        sampling = shared.sampling
+    def __init__(self, shared: RequestEdits, output: list[int]) -> None:
         self._shared = shared
         self._output = output
-        self._seen = shared.distinct_ids(prompt) if sampling.repetition_penalty != 1 else None
-        self._counts = Counter[int]() if sampling.frequency_penalty or sampling.presence_penalty else None
-        self.constraint = sampling.new_constraint() if sampling.new_constraint else None
+        self.constraint = shared.sampling.new_constraint() if shared.sampling.new_constraint else None
 
     def observe(self, token_id: int) -> None:
-        if (seen := self._seen) is not None:
-            place = seen.searchsorted(token_id)
-            if place == len(seen) or seen[place] != token_id:
-                self._seen = np.concatenate([seen[:place], [token_id], seen[place:]])
-        if self._counts is not None:
-            self._counts[token_id] += 1
         if self.constraint:
             self.constraint.advance(token_id)
 
     def next_row(self, generated: int) -> RowEdits:
-        sampling = self._shared.sampling
-        repetition = penalty = None
-        if self._seen is not None:
-            repetition = Edit(self._seen, np.full(len(self._seen), sampling.repetition_penalty, np.float32))
-        if self._counts:
-            counts = np.fromiter(self._counts.values(), np.float64, len(self._counts))
-            penalty = _edit(self._counts, -sampling.frequency_penalty * counts - sampling.presence_penalty)
-        return RowEdits(self._shared.bias, repetition, penalty, self._banned(generated))
+        return RowEdits(self._shared.bias, self._banned(generated))
 
     def rows_along(self, guesses: list[int]) -> list[RowEdits]:
         """The next row, and those after each guess. They stop before a guess that could not be drawn."""
         generated = len(self._output)
         rows = [self.next_row(generated)]
         trial = copy(self)
-        trial._output, trial._counts = self._output.copy(), copy(self._counts)
+        trial._output = self._output.copy()
         trial.constraint = self.constraint.fork() if self.constraint and guesses else None
         with suppress(InvalidRequestError):  # If the sequence does get there, it will be raised then.
             for token_id in guesses if trial.constraint or not self.constraint else ():
@@ -131,12 +112,8 @@ class SequenceEdits:
         return banned
 
 
-def _edit(ids: Collection[int], values: Collection[float] | NDArray[np.float64]) -> Edit:
-    return Edit(np.fromiter(ids, np.int64, len(ids)), np.asarray(values, np.float32))
-
-
 def _bias(sampling: Sampling, vocab_size: int) -> Edit:
-    sparse = _edit(sampling.logit_bias, list(sampling.logit_bias.values()))
+    sparse = Edit(np.fromiter(sampling.logit_bias, np.int64), np.fromiter(sampling.logit_bias.values(), np.float32))
     if len(sparse.values) * _DENSE_SHARE < vocab_size:
         return sparse
     row = np.full(vocab_size, -0.0, np.float32)  # Adding it changes no bit, not even a zero's sign.

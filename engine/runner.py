@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from logitd.engine.backends.base import Backend
-from logitd.engine.backends.layers import Attention, Batch
+from logitd.engine.backends.layers import Attention, Batch, History
 from logitd.engine.backends.low_rank import AdapterRows, sort_rows
 from logitd.engine.head import Head
 from logitd.engine.key_offsets import with_key_offsets
@@ -69,6 +69,8 @@ class Runner:
         self._hidden_cache = backend.empty(slots + 1, model.hidden_size, dtype=backend.activation_dtype)
         longest = min(model.max_model_len, max(slots, self._max_rows))  # No sequence outgrows the cache.
         self._slot_table = backend.empty(self._seats, longest, dtype=torch.int32)
+        self._tokens = backend.empty(slots + 1, dtype=torch.int32).zero_()  # Only the device knows the last draws.
+        self.head.attach(self._hidden_cache, History(self._tokens, self._slot_table))
 
     def load_adapter(self, index: int, pairs: Mapping[str, Pair]) -> None:
         self._change_adapters(partial(self.model.adapters.load, index, pairs))
@@ -98,6 +100,7 @@ class Runner:
             weights, scratch = self.model.large_tensors()
             self._stash = Stash(weights) if keep else None
             self._replays.clear()
+            self.head.forget_captures()
             self._regain_weights = self.backend.release(weights + scratch)
         elif not keep:
             self._stash = None
@@ -120,7 +123,7 @@ class Runner:
         self._slot_adapters[step.rows.slots] = step.adapters
         if len(step.rows.slots):
             self._forward(step)
-        result, collectors = self.head.launch(step.head, self._hidden_cache)
+        result, collectors = self.head.launch(step.head)
         wait = self.backend.fence()
 
         def collect() -> StepResult:
@@ -173,7 +176,8 @@ class Runner:
             if (key := (bucket, adapted is not None)) not in self._replays:
                 self._replays[key] = self.backend.capture(partial(self._run_model, inputs, bucket, adapted))
             self._replays[key]()
-        self._hidden_cache[inputs[SLOT, :rows]] = self.model.hidden[:rows]
+        slots = inputs[SLOT, :rows]
+        self._hidden_cache[slots], self._tokens[slots] = self.model.hidden[:rows], inputs[TOKEN, :rows]
 
     def _fill_in_tokens(self, step: Step, inputs: Tensor) -> None:
         if decoding := step.decode_rows:
@@ -211,11 +215,7 @@ class Runner:
 
 
 class RepeatingRunner(Runner):
-    """Rows may run again, so it keeps each slot's token. Only the device knows those that were drawn last."""
-
-    def allocate(self, room: Room) -> None:
-        super().allocate(room)
-        self._tokens = self.backend.empty(room.slots + 1, dtype=torch.int32).zero_()
+    """Rows may run again, so their tokens are entered first, and each pass reads them by slot."""
 
     def _keep_tokens(self, step: Step) -> None:
         upload = self.backend.upload

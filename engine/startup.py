@@ -1,7 +1,9 @@
 """From settings to a warm runner: picks the back end, loads the model and sizes the cache."""
 
+import logging
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,10 +11,10 @@ import numpy as np
 import torch
 
 from logitd.engine.backends.base import ARITHMETIC_VERSION, Backend
-from logitd.engine.backends.layers import Attention, Delta
 from logitd.engine.backends.quantization import INT8
 from logitd.engine.cache.windows import pinned_positions
 from logitd.engine.config import EngineConfig
+from logitd.engine.devices import choose_device, device_name
 from logitd.engine.drafting import Drafter
 from logitd.engine.key_offsets import measure_key_offsets
 from logitd.engine.models.checkpoint import locate
@@ -24,15 +26,18 @@ from logitd.engine.models.spec import Experts, Spec
 from logitd.engine.models.splitting import possible_sizes
 from logitd.engine.progress import Progress
 from logitd.engine.recurrent_runner import RecurrentRunner
+from logitd.engine.rehearsal import rehearse
 from logitd.engine.runner import Room, Runner
 from logitd.engine.scheduling.capacity import Capacity
 from logitd.engine.scheduling.speculation import DraftModel, Speculation
 from logitd.engine.scores import ScoreSpec
 from logitd.engine.sizes import ceildiv
-from logitd.engine.step import NO_PLACES, Controls, Draws, Edit, HeadRows, Places, RowEdits, Step
+from logitd.engine.step import NO_PLACES, Controls, Draws, Edit, HeadRows, Penalties, Places, RowEdits, Step
 from logitd.engine.weights import ServedWeights
 from logitd.engine.windowed_runner import WindowedRunner
 from logitd.errors import EngineError, StartupError
+
+logger = logging.getLogger(__name__)
 
 BackendFactory = Callable[[torch.device, torch.dtype], Backend]
 
@@ -70,7 +75,9 @@ def start(settings: EngineConfig, folder: Path, backend_factory: BackendFactory,
             f"The heads of {settings.model} cannot be shared equally among {group.size} processes. "
             f"--tensor-parallel-size can be {', '.join(map(str, sizes))}."
         )
-    backend = backend_factory(_device(settings.device), weight_dtype(settings, config))
+    if (device := choose_device(settings.device)).type == "cuda":
+        torch.cuda.set_device(device)  # Triton launches on the thread's current device.
+    backend = backend_factory(device, weight_dtype(settings, config))
     backend.quantization = INT8 if settings.quantization else None
     _join(group, backend, config_file := (folder / "config.json").read_bytes())
     seats = settings.max_num_seqs or backend.default_sequences
@@ -81,7 +88,8 @@ def start(settings: EngineConfig, folder: Path, backend_factory: BackendFactory,
         runner = _runner(model, seats, rows)
         draft = _draft_runner(settings, runner, seats, rows)
         runners = [runner, draft] if draft else [runner]
-        _verify_kernels(runners)
+        for one in runners:
+            backend.verify(partial(exercise, one, min(rows, 2)))
         if draft:
             measure_key_offsets(draft.model, draft.layers, backend)
         weights = ServedWeights(runner, record, config_file)
@@ -100,12 +108,17 @@ def start(settings: EngineConfig, folder: Path, backend_factory: BackendFactory,
         room = group.exchange(Room(slots, states, berths))[0]  # Only the first process has a draft model to fit in.
         for one in runners:
             one.allocate(room if one is runner else room._replace(berths=0))
-            _warm_up(one, rows)
+            _warm_up(one, rows, max_model_len=min(one.model.max_model_len, room.slots))
     except (MemoryError, torch.OutOfMemoryError) as error:
         raise StartupError(
             f"There is too little memory for {settings.model}. Free some, lower --max-num-batched-tokens, "
             "--max-num-seqs or --kv-cache-tokens, or choose a smaller model."
         ) from error
+    if group.rank == 0:
+        dtype = str(backend.dtype).removeprefix("torch.")
+        logger.info(
+            "Loaded %s on %s in %s, with a cache of %d tokens", settings.model, device_name(device), dtype, slots
+        )
     entries = backend.head_chunk_bytes // 16
     capacity = Capacity(
         model.vocab_size,
@@ -141,28 +154,22 @@ def exercise(runner: Runner, rows: int, *, head_rows: int = 1, k: int = 1) -> No
     sizes = [min(rows - start, model.max_model_len) for start in range(0, rows, model.max_model_len)]
     places = Places(zeros, np.arange(rows, dtype=np.int32) % model.max_model_len, zeros)
     edit = Edit(np.zeros(1, np.int64), np.ones(1, np.float32))
-    edits = [RowEdits(edit, edit, None, np.zeros(ceildiv(model.vocab_size, 8), np.uint8))] * head_rows
-    draws = Draws(head_zeros, Controls.nucleus(head_rows, top_p=0.5), edits)
+    edits = [RowEdits(edit, np.zeros(ceildiv(model.vocab_size, 8), np.uint8))] * head_rows
+    controls = Controls.nucleus(head_rows, top_p=0.5)
+    penalties = Penalties(controls.uniform + 1, controls.uniform, controls.top_p, head_zeros, head_zeros + 1)
+    draws = Draws(head_zeros, controls, edits, penalties)
     head = HeadRows(head_zeros, draws, ScoreSpec(k=k, entropy=True, top_p=0.5))
     with suppress(EngineError):  # That made-up input overflows says nothing about the device.
         runner.launch(Step(NO_PLACES, places, 0, sizes, zeros, [head]))()
 
 
-def _warm_up(runner: Runner, rows: int) -> None:
+def _warm_up(runner: Runner, rows: int, *, max_model_len: int) -> None:
     if runner.backend.slow_capture:
         buckets = {runner.bucket(count) or rows for count in range(1, rows + 1)}
         for bucket in Progress(sorted(buckets, reverse=True), desc="Warming up", unit=" sizes"):
             exercise(runner, bucket)
+        rehearse(runner, {min(bucket, max_model_len) for bucket in buckets})
     exercise(runner, 1)
-
-
-def _verify_kernels(runners: list[Runner]) -> None:
-    kinds: dict[object, Attention | Delta] = {}
-    for runner in runners:
-        kinds |= {(one.heads, one.head_dim, one.window): one for one in runner.layers if one.keys_from is None}
-        kinds |= {block.shape: layer for block, layer in runner.model.deltas.items()}
-    for layer in kinds.values():
-        runners[0].backend.verify(layer)
 
 
 def _runner(model: Decoder, seats: int, rows: int) -> Runner:
@@ -207,15 +214,6 @@ def _long_context(model: Decoder) -> int:
     weights = _used_weights(model.spec)
     per_position = sum(2 * layer.heads * layer.head_dim for layer in model.attention if not layer.window)
     return max(_LEAST_LONG_CONTEXT, weights // per_position if per_position else model.max_model_len)
-
-
-def _device(name: str) -> torch.device:
-    device = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if name == "auto" else name)
-    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-        raise StartupError(f"torch finds no device {name}. Use --device cpu, or install torch's CUDA build.")
-    if device.type == "cuda":
-        torch.cuda.set_device(device.index or 0)  # Triton launches on the thread's current device.
-    return device
 
 
 def _cache_budget(settings: EngineConfig, runner: Runner, rows: int) -> int:

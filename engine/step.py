@@ -39,24 +39,33 @@ class Controls(NamedTuple, Generic[Column]):
         return Controls(ones, zeros, np.zeros(rows, np.int32), np.full(rows, top_p, np.float32), np.zeros(rows))
 
 
+class Penalties(NamedTuple, Generic[Column]):
+    """What each row's own tokens cost. The device finds those in the cache, so the host need not know the last one."""
+
+    frequency: Column  # float64; taken off for each time that a token was generated,
+    presence: Column  # float64; and this once.
+    repetition: Column  # float32; before those, it divides a token's positive logit or multiplies its negative one.
+    prompt_length: Column  # int32. The prompt's tokens count only for `repetition`.
+    length: Column  # int32
+
+
 class Edit(NamedTuple):
     ids: NDArray[np.int64] | None  # Without repeats. None stands for every id, in order.
     values: NDArray[np.float32]
 
 
 class RowEdits(NamedTuple):
-    """What is done to one row's logits before a draw. The order is vLLM's; temperature and truncation follow."""
+    """What is done to one row's logits before a draw. As in vLLM, penalties follow the bias, and truncation is last."""
 
-    bias: Edit | None  # Added.
-    repetition: Edit | None  # Divides a positive logit, and multiplies a negative one.
-    penalty: Edit | None  # Added: frequency and presence.
-    banned: NDArray[np.uint8] | None  # One bit per id, lowest first.
+    bias: Edit | None = None  # Added.
+    banned: NDArray[np.uint8] | None = None  # One bit per id, lowest first.
 
 
 class Draws(NamedTuple):
     seats: Ints  # The runner keeps each seat's last draw, as the input of its next decode row.
     controls: Controls[NDArray[Any]]
     edits: list[RowEdits]  # One per row, or none.
+    penalties: Penalties[NDArray[Any]] | None = None
 
 
 class HeadRows(NamedTuple):

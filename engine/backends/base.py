@@ -24,6 +24,7 @@ from logitd.engine.backends.layers import (
     Batch,
     Delta,
     Groups,
+    History,
     Linear,
     Norm,
     Router,
@@ -33,7 +34,7 @@ from logitd.engine.backends.layers import (
 from logitd.engine.backends.low_rank import AdapterRows, LowRank
 from logitd.engine.backends.quantization import Form, Rows, as_floats, in_form
 from logitd.engine.sizes import ceildiv, round_up
-from logitd.engine.step import Controls
+from logitd.engine.step import Controls, Penalties
 
 # Raise this with any change that alters a result's bits, and record the golden digests again.
 ARITHMETIC_VERSION = 5
@@ -61,6 +62,10 @@ class Backend(ABC):
 
     overlap = False  # Launch the next step before reading this one.
     slow_capture = False  # Capture every bucket at start-up, not on first use.
+    captures_head = False  # `capture` records the head's operations too, and torch's own.
+    replaying = (
+        True  # Otherwise captured steps issue their operations again, on a back end that can record them wrongly.
+    )
     default_cache_share = 1.0  # Of `cache_budget`.
     default_batched_tokens = 1024
     default_sequences = 256
@@ -220,7 +225,7 @@ class Backend(ABC):
     def recur(self, qkv: Tensor, gates: Tensor, layer: Delta, states: Tensor, walk: Walk, out: Tensor) -> None:
         """All are float32. A row of `gates` has every head's b, and then every head's a."""
 
-    # The head's operations, on float32 logits [rows, V] that may hold -inf. Only `ban` changes the logits.
+    # The head's operations, on float32 logits [rows, V] that may hold -inf. Only the last two change the logits.
     # They return ids within the vocabulary whatever the logits hold.
 
     @abstractmethod
@@ -237,6 +242,10 @@ class Backend(ABC):
         gets the cutoff NaN.
         """
 
+    @abstractmethod
+    def penalize(self, logits: Tensor, seats: Tensor, penalties: Penalties[Tensor], history: History) -> None:
+        """Each token's logit changes once. An edit stops at the largest finite values, and leaves NaN and +inf."""
+
     def ban(self, logits: Tensor, bits: Tensor) -> None:
         """Set logits to -inf where uint8 `bits` [rows, ceil(V / 8)] has a 1. An id's bit is `id % 8`."""
         flags = bits[:, :, None] >> torch.arange(8, dtype=torch.uint8, device=bits.device) & 1
@@ -244,8 +253,8 @@ class Backend(ABC):
 
     # Running steps.
 
-    def verify(self, layer: Attention | Delta) -> None:  # noqa: B027
-        """Raise StartupError if the kernels are wrong on this device. Called once per kind of layer."""
+    def verify(self, step: Callable[[], object]) -> None:  # noqa: B027
+        """Raise StartupError if a kernel that `step` uses is wrong on this device. It may or may not run."""
 
     def share_machine(self, processes: int) -> None:  # noqa: B027
         """Called before any operation. So many processes, this one included, each run a back end on this machine."""
@@ -262,7 +271,7 @@ class Backend(ABC):
         return None
 
     def capture(self, step: Callable[[], object]) -> Callable[[], object]:
-        """Return a cheap replay of the operations that `step` issues. Capturing may or may not run them."""
+        """Return a cheap replay of the operations that `step` issues. Capturing does not run them."""
         return step
 
     def interject(self, work: Callable[[], object]) -> None:

@@ -25,6 +25,13 @@ class Batch:
     slot_table: Tensor  # [seats, max_model_len] The slot of each position.
 
 
+class History(NamedTuple):
+    """Every running sequence's tokens."""
+
+    tokens: Tensor  # [slots]
+    slot_table: Tensor  # As in `Batch`.
+
+
 ActivationKind = Literal["none", "silu", "gelu", "gelu_tanh", "relu", "sigmoid", "clip", "softcap", "clipped_swiglu"]
 
 
@@ -56,7 +63,7 @@ class Linear:
     count: int = 1  # Matrices in the stack. They share the first dimension of each tensor equally.
     activation: Activation = NO_ACTIVATION
     scale: float = 1.0
-    whole_outputs: int = 0  # Of a single matrix, before any split among processes. It may decide the order of sums.
+    whole_outputs: int = 0  # If given, those before any split among processes. They may decide the order of sums.
 
     def member(self, index: int) -> "Linear":
         """One matrix of the stack, in the same memory."""

@@ -1,6 +1,7 @@
 """Low-bit weights: a code for each value, and a scale for each group of them along a row."""
 
 from dataclasses import dataclass, field, replace
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -27,6 +28,12 @@ FLOAT8 = Form("float8", 8, 64, _byte_levels(torch.float8_e4m3fn))
 INT4 = Form("int4", 4, 32, tuple(map(float, range(16))))  # The only one with zero points.
 FLOAT4 = Form("float4", 4, 32, (*_E2M1, *(-level for level in _E2M1)))
 FORMS = {form.name: form for form in (INT8, FLOAT8, INT4, FLOAT4)}
+
+
+@cache
+def _levels(form: Form, device: torch.device) -> Tensor:
+    """Kept, because a captured step cannot copy them to a card."""
+    return torch.tensor(form.levels, dtype=torch.float32, device=device)
 
 
 @dataclass(frozen=True)
@@ -57,7 +64,7 @@ class Quantized:
         if self.form is INT8:  # The same as below, several times faster.
             levels = self.codes.view(torch.int8)
         else:
-            levels = self.scales.new_tensor(self.form.levels)[self.codes.int()] - self.zeros[:, :, None]
+            levels = _levels(self.form, self.scales.device)[self.codes.int()] - self.zeros[:, :, None]
         return (levels * self.scales[:, :, None]).flatten(1)[:, : self.depth]
 
     def packed(self) -> tuple[Tensor, Tensor]:

@@ -8,9 +8,20 @@ from torch import Tensor
 from torch.nn.functional import gelu, linear, rms_norm, silu, softplus
 
 from logitd.engine.backends.base import Backend, Summary
-from logitd.engine.backends.layers import Activation, Attention, Batch, Delta, Groups, Linear, Norm, Router, Walk
+from logitd.engine.backends.layers import (
+    Activation,
+    Attention,
+    Batch,
+    Delta,
+    Groups,
+    History,
+    Linear,
+    Norm,
+    Router,
+    Walk,
+)
 from logitd.engine.backends.low_rank import AdapterRows, LowRank, from_panels
-from logitd.engine.step import Controls
+from logitd.engine.step import Controls, Penalties
 
 
 class ReferenceBackend(Backend):
@@ -154,6 +165,20 @@ class ReferenceBackend(Backend):
         greedy = controls.temperature == 0
         cutoffs = cutoffs[:, 0].masked_fill(greedy, -torch.inf).masked_fill(~(logits < torch.inf).all(-1), torch.nan)
         return torch.where(greedy, logits.argmax(-1), drawn).int(), cutoffs
+
+    def penalize(self, logits: Tensor, seats: Tensor, penalties: Penalties[Tensor], history: History) -> None:
+        def edited(before: Tensor, after: Tensor) -> Tensor:
+            return torch.where(before < torch.inf, after.nan_to_num(), before)
+
+        for row, seat, *own in zip(logits, seats, *penalties, strict=True):
+            frequency, presence, repetition, prompt_length, length = own
+            tokens = history.tokens[history.slot_table[seat, :length]]
+            if repetition != 1:
+                before = row[tokens]
+                row[tokens] = edited(before, torch.where(before > 0, before / repetition, before * repetition))
+            if frequency or presence:
+                ids, counts = tokens[prompt_length:].unique(return_counts=True)
+                row[ids] = edited(row[ids], row[ids] - (frequency * counts.double() + presence).float())
 
     def free_memory(self) -> int:
         return 1 << 34

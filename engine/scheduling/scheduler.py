@@ -38,8 +38,16 @@ class Scheduler:
     """`schedule` may run once more before the last step's `commit`, so that the device never waits for the host."""
 
     def __init__(
-        self, capacity: Capacity, weights: WeightsId, *, prefix_caching: bool, speculation: Speculation | None = None
+        self,
+        capacity: Capacity,
+        weights: WeightsId,
+        *,
+        prefix_caching: bool,
+        speculation: Speculation | None = None,
+        defer_masks: bool = False,
     ) -> None:
+        """With `defer_masks`, a step's head may run only after `make_masks`."""
+        self._defer_masks = defer_masks
         self.capacity = capacity
         self.requests: dict[Request, ActiveRequest] = {}  # The unfinished ones.
         self._weights = weights
@@ -106,7 +114,7 @@ class Scheduler:
         decoding = [sequence for sequence in seating.running if sequence.status is Status.DECODING and may_decode]
         # Decoding goes first, but leaves prompts half of the step. An odd row goes to each in turn.
         budget = max(rows - len(decoding), (rows + self._step % 2) // 2)
-        builder = StepBuilder(budget, self.capacity, self._tables, self._scores)
+        builder = StepBuilder(budget, self.capacity, self._tables, self._scores, self._defer_masks)
         self._schedule_prompts(builder)
         self._schedule_decoding(builder, decoding)
         step = builder.finish(seating.controls)
@@ -118,6 +126,15 @@ class Scheduler:
         head_rows = sum(len(part.slots) for part in step.head)
         self._totals.update(steps=1, forward_rows=builder.forward_rows, head_rows=head_rows)
         return Scheduled(step, builder.ledger)
+
+    def make_masks(self, ledger: Ledger) -> None:
+        """Ask the grammars, and enter their bans in the step."""
+        for sequence, edits, row in ledger.unmasked:
+            try:
+                if sequence.edits:  # Unless its request has failed since.
+                    edits[row] = sequence.edits.next_row(len(sequence.output))
+            except Exception as error:
+                self._fail(sequence.owner, error)
 
     def commit(self, ledger: Ledger, result: StepResult) -> None:
         for index, target in ledger.prompt_rows:

@@ -97,7 +97,7 @@ class Sequence:
                 blank(self.prompt_rows[:1])
                 self.prompt_rows["token_id"][:1] = self.tokens(0, 1)
         if given.max_tokens:
-            self.edits = SequenceEdits(shared, given.prompt, self.output) if (shared := self.owner.edits) else None
+            self.edits = SequenceEdits(shared, self.output) if (shared := self.owner.edits) else None
             self._stop_hook = sampling.new_stop_hook() if sampling.new_stop_hook else None
             self.noise_key = _noise_key(sampling.seed, given) if sampling.temperature else 0
 

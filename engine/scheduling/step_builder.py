@@ -8,12 +8,13 @@ import numpy as np
 
 from logitd.engine.cache.score_cache import Keys, ScoreCache
 from logitd.engine.cache.slot_tables import Seat, SlotTables
+from logitd.engine.logit_edits import penalizes
 from logitd.engine.scheduling.capacity import Capacity
 from logitd.engine.scheduling.sequences import Sequence, Status
 from logitd.engine.scheduling.speculation import Draft
 from logitd.engine.scores import ScoreRows
 from logitd.engine.sizes import ceildiv
-from logitd.engine.step import NO_PLACES, Controls, Draws, HeadRows, Ints, Places, RowEdits, Step
+from logitd.engine.step import NO_PLACES, Controls, Draws, HeadRows, Ints, Penalties, Places, RowEdits, Step
 
 _SHORT_CONTEXT = 1024  # Up to here, attention is never what makes a step long.
 _REUSED_PER_ROW = 2048  # Entering a cached slot in a table is far cheaper than computing it, but not free.
@@ -24,6 +25,7 @@ class Ledger:
     """What the scheduler does with a step's result, in this order. The integers are indices into that result."""
 
     sequences: list[Sequence] = field(default_factory=list)  # All that take part.
+    unmasked: list[tuple[Sequence, list[RowEdits], int]] = field(default_factory=list)  # With the place for its edits.
     prompt_rows: list[tuple[int, ScoreRows]] = field(default_factory=list)
     cache_writes: list[tuple[int, Keys]] = field(default_factory=list)
     cache_reads: list[tuple[Keys, ScoreRows]] = field(default_factory=list)
@@ -38,12 +40,23 @@ class SeatControls:
     def __init__(self, seats: int) -> None:
         self.adapters = np.zeros(seats, np.int32)
         self._settings = np.zeros(seats, "f4, f4, i4, f4, u8")
+        self._penalties, self._penalized = np.zeros(seats, "f8, f8, f4, i4"), np.zeros(seats, np.bool_)
 
     def set(self, seat: Seat, sequence: Sequence) -> None:
         sampling, adapter = sequence.owner.request.sampling, sequence.owner.adapter
         self.adapters[seat.index] = adapter.index if adapter else 0
         top_k = min(sampling.top_k, 2**31 - 1)
         self._settings[seat.index] = (sampling.temperature, sampling.min_p, top_k, sampling.top_p, sequence.noise_key)
+        penalties = sampling.frequency_penalty, sampling.presence_penalty, sampling.repetition_penalty
+        self._penalties[seat.index] = (*penalties, len(sequence.input.prompt))
+        self._penalized[seat.index] = penalizes(sampling)
+
+    def penalties(self, seats: Ints, positions: Ints) -> Penalties[np.ndarray] | None:
+        """For drawing these positions."""
+        if not self._penalized[seats].any():
+            return None
+        settings = (self._penalties[name][seats] for name in self._penalties.dtype.names or ())
+        return Penalties._make([*settings, positions])
 
     def of(self, seats: Ints, positions: Ints) -> Controls[np.ndarray]:
         """For drawing these positions. The noise is SplitMix64 of the key, a hash with no state."""
@@ -59,7 +72,10 @@ class SeatControls:
 class StepBuilder:
     """Lives for one step. `budget` is what prompts may still use of it, in rows."""
 
-    def __init__(self, budget: int, capacity: Capacity, tables: SlotTables, scores: ScoreCache) -> None:
+    def __init__(
+        self, budget: int, capacity: Capacity, tables: SlotTables, scores: ScoreCache, defer_masks: bool
+    ) -> None:
+        self._defer_masks = defer_masks
         self.budget = self._whole_budget = budget
         self.forward_rows = 0
         self.ledger = Ledger()
@@ -111,7 +127,10 @@ class StepBuilder:
 
     def draw(self, sequence: Sequence) -> None:
         group, drawn = sequence.owner.draw_group, len(sequence.output) + sequence.unread
-        if sequence.edits:
+        if sequence.edits and sequence.edits.constraint and self._defer_masks:
+            self.ledger.unmasked.append((sequence, self._edits[group], len(self._edits[group])))
+            self._edits[group].append(RowEdits())
+        elif sequence.edits:
             self._edits[group].append(sequence.edits.next_row(drawn))
         self._drawing[group].append(sequence)
         sequence.last_draw_on_device = True
@@ -211,8 +230,9 @@ class StepBuilder:
     def _wants_only_the_best_token(self, sequence: Sequence) -> bool:
         """Evaluation harnesses ask for one greedy token, and that can be cached like a prompt's scores."""
         request = sequence.owner.request
-        greedy = sequence.input.max_tokens == 1 and request.sampling.temperature == 0 and not sequence.edits
-        return greedy and (request.scores is None or self._scores.covers(request.scores))
+        greedy = sequence.input.max_tokens == 1 and request.sampling.temperature == 0
+        plain = not (sequence.edits or penalizes(request.sampling))
+        return greedy and plain and (request.scores is None or self._scores.covers(request.scores))
 
     def _cache(self, keys: Keys, slots: Ints, targets: Ints) -> None:
         self._scores.claim(keys)
@@ -224,9 +244,9 @@ def _draws(places: Places, owners: list[Sequence], edits: list[RowEdits], contro
     spec, selected_ids = owners[0].owner.request.scores, None
     if spec and spec.selected:
         selected_ids = np.array([sequence.owner.request.selected_ids for sequence in owners], np.int32)
-    return HeadRows(
-        places.slots, Draws(places.seats, controls.of(places.seats, places.positions + 1), edits), spec, selected_ids
-    )
+    drawn = places.seats, places.positions + 1
+    draws = Draws(places.seats, controls.of(*drawn), edits, controls.penalties(*drawn))
+    return HeadRows(places.slots, draws, spec, selected_ids)
 
 
 def _joined(parts: list[Places]) -> Places:

@@ -16,6 +16,9 @@ def test_every_timed_row_runs_on_the_cpu(tmp_path, monkeypatch):
     results = {record["row"]: record for record in map(json.loads, output.read_text().splitlines())}
     assert list(results) == rows
     assert all(results[name]["% of ceiling"] > 0 for name in WORKLOADS)
+    assert (
+        sum(value > 0 for row in rows for key, value in results[row].items() if key.startswith("% of ceiling, ")) == 21
+    )
     assert all(results[f"transformers-{name}"]["logitd's lead"] > 0 for name in gpu.TARGETS)
 
 

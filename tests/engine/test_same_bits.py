@@ -1,7 +1,7 @@
 """Whatever else the engine is doing, a task's results equal its solo, cold results bit for bit."""
 
 import random
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import pytest
@@ -10,6 +10,7 @@ from logitd.engine.backends.cpu.backend import CpuBackend
 from logitd.engine.request import Sampling
 from logitd.engine.scores import ScoreSpec
 from logitd.engine.startup import tuned_backend
+from logitd.errors import InvalidRequestError
 from tests.support.engine import Driver
 from tests.support.families import rope, tiny_family
 from tests.support.models import tiny_model
@@ -39,7 +40,7 @@ SAMPLINGS = [
 class LikeAGpu(CpuBackend):
     """The CPU kernels, driven as a card is: steps overlap, rows are padded, and results arrive only at a fence."""
 
-    overlap = slow_capture = True
+    overlap = slow_capture = captures_head = True
     head_chunk_bytes = 7 * 4 * V
 
     def __init__(self, device, dtype):
@@ -49,8 +50,12 @@ class LikeAGpu(CpuBackend):
     def bucket(self, rows):
         return next((bucket for bucket in (4, 16, 24) if rows <= bucket), None)
 
+    def capture(self, step):
+        """The CPU cannot record the head, which has torch's operations too."""
+        return super().capture(step) if isinstance(step, partial) else step
+
     def download(self, tensor):
-        self._downloads.append((host := np.full_like(tensor.numpy(), -7), tensor))
+        self._downloads.append((host := np.full_like(tensor.numpy(), -7), tensor.clone()))
         return host
 
     def fence(self):
@@ -173,3 +178,41 @@ def test_a_sample_scored_afterwards_has_the_same_bits():
     sample = solo.run(prompt=[1, 2, 3], max_tokens=150, scores=spec)
     scored = solo.run(prompt=[1, 2, 3, *sample.tokens, *[9] * 300], prompt_scores=spec, score_from=3)
     assert scored.prompt_rows[:150].tobytes() == sample.records
+
+
+class Counting:
+    """A grammar that allows only the ids above the last one, and has a dead end after `most` tokens."""
+
+    ready = True
+
+    def __init__(self, most, on_mask):
+        self._tokens, self._most, self._on_mask = [-1], most, on_mask
+
+    def allowed(self):
+        self._on_mask()
+        if len(self._tokens) > self._most:
+            raise InvalidRequestError("a dead end")
+        ids = np.arange(320)
+        return np.packbits((ids > self._tokens[-1]) & (ids < self._tokens[-1] + 9), bitorder="little").view(np.int32)
+
+    def advance(self, token_id):
+        self._tokens.append(token_id)
+
+    def fork(self):
+        return None
+
+
+def test_masks_are_made_while_the_model_runs_and_change_no_bits():
+    def requests(on_mask):
+        common = {"prompt": [4, 5], "max_tokens": 6, "seed": 1, "scores": ScoreSpec(k=2)}
+        return [common | {"new_constraint": partial(Counting, most, on_mask)} for most in (9, 3)] + [common]
+
+    launched, before_masks = [], []
+    with Driver(model(), LikeAGpu, device="cpu", dtype="float32", **ALONE) as driver:
+        launch = driver.engine._runner.launch
+        driver.engine._runner.launch = lambda step: launched.append(step) or launch(step)
+        outcomes = driver.run_all(*requests(lambda: before_masks.append(launched[-1])))
+    assert len(before_masks) == 10 and all(step.head == [] for step in before_masks)
+    assert [outcome.finish_reason for outcome in outcomes] == ["length", "error", "length"]
+    solo = solo_driver("float32", "cpu")
+    assert [outcome.bits for outcome in outcomes] == [solo.run(**request).bits for request in requests(lambda: None)]

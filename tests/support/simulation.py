@@ -110,7 +110,9 @@ class Simulation:
         capacity = Capacity(
             V, min(slots, 20_000), seats, slots, rows, entries, 4 * rows, pinned, min(slots, windows * pinned)
         )
-        self.scheduler = Scheduler(capacity, WeightsId(0, ""), prefix_caching=caching, speculation=speculation)
+        self.scheduler = Scheduler(
+            capacity, WeightsId(0, ""), prefix_caching=caching, speculation=speculation, defer_masks=overlap
+        )
         self.runner = FakeRunner(capacity, window)
         self.steps = 0
         self.fails = lambda ledger: False
@@ -140,6 +142,7 @@ class Simulation:
     def step(self):
         if scheduled := self.scheduler.schedule():
             self.steps += 1
+            self.scheduler.make_masks(scheduled.ledger)
             self._in_flight.append((scheduled.ledger, self.runner.run(scheduled.step)))
         self._commit(leave=int(bool(scheduled and self._overlap and not self.scheduler.needs_results)))
 

@@ -33,11 +33,11 @@ from logitd.engine.backends.cpu.lowering import HAS_FMA, LANES
 from logitd.engine.backends.cpu.operations import Operation, operation
 from logitd.engine.backends.cpu.tiles import PANEL
 from logitd.engine.backends.cpu.workers import Workers
-from logitd.engine.backends.layers import Attention, Batch, Delta, Groups, Linear, Norm, Router, Walk
+from logitd.engine.backends.layers import Attention, Batch, Delta, Groups, History, Linear, Norm, Router, Walk
 from logitd.engine.backends.low_rank import AdapterRows, LowRank, bias_stride
 from logitd.engine.backends.quantization import Form, Rows, as_floats, in_form
 from logitd.engine.sizes import ceildiv, round_up
-from logitd.engine.step import Controls
+from logitd.engine.step import Controls, Penalties
 
 _HUGE_PAGE = 2 << 20
 _SLAB_BYTES = 64 << 20
@@ -350,6 +350,11 @@ class CpuBackend(Backend):
         inputs = {"logits": logits, "width": width} | {f"{name}s": row for name, row in controls._asdict().items()}
         self._issue(head.sample, rows, head.scratch_layout(width).end, token_ids=token_ids, cutoffs=cutoffs, **inputs)
         return token_ids, cutoffs
+
+    def penalize(self, logits: Tensor, seats: Tensor, penalties: Penalties[Tensor], history: History) -> None:
+        (rows, width), sequences = logits.shape, {"seats": seats, **penalties._asdict(), **history._asdict()}
+        stride = history.slot_table.stride(0)
+        self._issue(head.penalize, rows, width, logits=logits, width=width, table_stride=stride, **sequences)
 
     def ban(self, logits: Tensor, bits: Tensor) -> None:
         self._issue(head.ban, len(logits), 0, logits=logits, bits=bits, width=logits.shape[1])

@@ -1,4 +1,4 @@
-"""Kernels on rows of logits: their statistics, bans, and drawing from them. A task is one row."""
+"""Kernels on rows of logits: their statistics, penalties, bans, and drawing from them. A task is one row."""
 
 import math
 from typing import NamedTuple
@@ -28,6 +28,7 @@ from logitd.engine.backends.cpu.vectors import (
     where,
 )
 
+_LARGEST = float(np.finfo(np.float32).max)
 _BISECTIONS = 6  # Each halves the range of logits that top_p must sort.
 
 
@@ -135,6 +136,45 @@ def sample(
             within -= weights[index]
             if within < 0:
                 break
+
+
+@inlined
+def _edited(before: float, after: float) -> float:
+    return min(max(after, single(-_LARGEST)), single(_LARGEST)) if before < np.inf else before
+
+
+def penalize(
+    task: int,
+    scratch: Pointer,
+    logits: Pointer,
+    width: int,
+    seats: Pointer,
+    frequency: Pointer,
+    presence: Pointer,
+    repetition: Pointer,
+    prompt_length: Pointer,
+    length: Pointer,
+    tokens: Pointer,
+    slot_table: Pointer,
+    table_stride: int,
+) -> None:
+    """The scratch memory holds a count for each id, and only those of the row's tokens are touched."""
+    row, slots, counts = logits + task * width, slot_table + seats[task] * table_stride, retype(scratch, np.int32)
+    end, divisor = length[task], repetition[task]
+    reply = prompt_length[task] if frequency[task] != 0 or presence[task] != 0 else end
+    first = 0 if divisor != 1 else reply
+    for position in range(first, end):
+        counts[tokens[slots[position]]] = 0
+    for position in range(reply, end):
+        counts[tokens[slots[position]]] += 1
+    for position in range(first, end):
+        token = tokens[slots[position]]
+        logit, count = row[token], counts[token]
+        if count >= 0 and divisor != 1:
+            logit = _edited(logit, logit / divisor if logit > 0 else logit * divisor)
+        if count > 0:
+            logit = _edited(logit, logit - single(frequency[task] * count + presence[task]))
+        row[token], counts[token] = logit, -1  # Its later occurrences change nothing.
 
 
 def ban(task: int, _: Pointer, logits: Pointer, bits: Pointer, width: int) -> None:

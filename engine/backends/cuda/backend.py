@@ -17,11 +17,12 @@ from logitd.engine.backends.cuda.card import describe
 from logitd.engine.backends.cuda.check import check_kernels
 from logitd.engine.backends.cuda.graphs import Graphs
 from logitd.engine.backends.cuda.matmul import matmul
+from logitd.engine.backends.cuda.penalties import penalize
 from logitd.engine.backends.cuda.tiles import Product
 from logitd.engine.backends.cuda.tuning import TileChooser
-from logitd.engine.backends.layers import Attention, Batch, Delta, Groups, Linear, Norm, Router, Walk
+from logitd.engine.backends.layers import Attention, Batch, Delta, Groups, History, Linear, Norm, Router, Walk
 from logitd.engine.sizes import round_up
-from logitd.engine.step import Controls
+from logitd.engine.step import Controls, Penalties
 
 _MOST_CAPTURED_ROWS = 1024  # A larger step keeps the card busy for longer than its launches take.
 _UNMEASURED_BYTES = 768 << 20  # The CUDA context, the captured graphs and their shared pool.
@@ -30,7 +31,7 @@ _UNMEASURED_BYTES = 768 << 20  # The CUDA context, the captured graphs and their
 class CudaBackend(Backend):
     """On the device "cpu" it runs the same kernels under TRITON_INTERPRET=1, for tests."""
 
-    overlap = True
+    overlap = captures_head = True
     free_rows = 64  # No matmul tile has fewer.
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
@@ -93,6 +94,9 @@ class CudaBackend(Backend):
     def sample(self, logits: Tensor, controls: Controls[Tensor]) -> tuple[Tensor, Tensor]:
         return sampling.sample(logits, controls, self._scratch(logits))
 
+    def penalize(self, logits: Tensor, seats: Tensor, penalties: Penalties[Tensor], history: History) -> None:
+        penalize(logits, seats, penalties, history, self._scratch(logits))
+
     def _scratch(self, logits: Tensor) -> Tensor:
         """One for all of the head's graphs, whose pool could otherwise hold a copy for each size."""
         if logits.nbytes > self.head_chunk_bytes:
@@ -101,8 +105,8 @@ class CudaBackend(Backend):
             self._head_scratch = self.empty(self.head_chunk_bytes // 4)
         return self._head_scratch
 
-    def verify(self, layer: Attention | Delta) -> None:
-        check_kernels(self, self.card, layer)
+    def verify(self, step: Callable[[], object]) -> None:
+        check_kernels(self, self.card, self.tiles, step)
 
     def tile_rows(self, layer: Attention) -> int:
         queries, heads = attention.tile_shape(layer, self.cache_dtype, self.card)
@@ -117,7 +121,8 @@ class CudaBackend(Backend):
     def capture(self, step: Callable[[], object]) -> Callable[[], object]:
         if self.card.interpreted:
             return step
-        return self._graphs.record(step)
+        replay = self._graphs.record(step)
+        return lambda: replay() if self.replaying else step()
 
     # torch's pinned allocator reuses a buffer only once the copy that uses it has finished.
 

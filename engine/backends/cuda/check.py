@@ -1,7 +1,14 @@
-"""The start-up check: on this card, do the kernels match the reference and keep their bits?"""
+"""The start-up check: on this card, does each kernel that the model uses match the reference, and keep its bits?
 
-from collections.abc import Iterator
-from dataclasses import replace
+It notes the operations of one step, and runs each kind again on random inputs. Shapes, types and settings stay the
+model's own, so the compiled kernels that are checked are those that will serve.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import is_dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,149 +16,306 @@ from torch import Tensor
 from logitd.engine.backends.base import Backend
 from logitd.engine.backends.cuda.card import Card
 from logitd.engine.backends.cuda.matmul import matmul
-from logitd.engine.backends.cuda.tiles import Product, candidates
-from logitd.engine.backends.layers import Attention, Batch, Delta, Groups, Linear, Norm, Router, Walk
-from logitd.engine.backends.quantization import FORMS, Form, Quantized
+from logitd.engine.backends.cuda.tiles import Product, Tile
+from logitd.engine.backends.cuda.tuning import TileChooser
+from logitd.engine.backends.layers import Attention, Batch, Delta, Groups, History, Linear, Norm, Router, Walk
 from logitd.engine.backends.reference import ReferenceBackend
-from logitd.engine.step import Controls
+from logitd.engine.devices import brief
+from logitd.engine.step import Controls, Penalties
 from logitd.errors import StartupError
 
-_ROWS = 160  # More than one attention span, and more than a step that spreads its spans.
-_DECODED = slice(137, 138)  # In prefill this row has tile mates on both sides.
-_WIDTH = 256
-_VOCAB = 5008
+ADVICE = "Try another Triton or torch release, or use --device cpu."
+_COMPARED_OUTPUTS = 64  # Of a matrix, with the reference. Tiles are compared with each other on all of them.
+_HOST = torch.device("cpu")
+_WALKED = [0, 1, 2, 3, 3]  # The last row repeats the fourth, from the state that the third saved.
 
 
-def check_kernels(backend: Backend, card: Card, layer: Attention | Delta) -> None:
-    advice = "Try another Triton or torch release, or use --device cpu."
+class Sizes(NamedTuple):
+    matmul_rows: int
+    positions: int
+
+
+# More than the tallest tile, and enough keys to go round a pipeline's buffers in each of several spans.
+_ON_CARD, _INTERPRETED = Sizes(200, 1100), Sizes(5, 140)
+
+
+def check_kernels(backend: Backend, card: Card, tiles: TileChooser, step: Callable[[], object]) -> None:
+    """A matmul tile that fails is dropped, if another can serve. Any other fault raises StartupError."""
+    probes = _Probes(backend, card, tiles)
     try:
-        fault = next(_faults(backend, card, layer), None)
-    except torch.OutOfMemoryError:
+        with _noting_calls(backend, probes) as checks:
+            step()
+        for check in checks.values():
+            check()
+    except (torch.OutOfMemoryError, StartupError):
         raise
     except Exception as error:
-        reason = " ".join(str(error).split())[-200:]
-        raise StartupError(f"The GPU kernels cannot run ({type(error).__name__}: {reason}). {advice}") from error
-    if fault:
-        raise StartupError(f"On this GPU, {fault}. {advice}")
+        raise StartupError(f"The GPU kernels cannot run ({brief(error)}). {ADVICE}") from error
 
 
-def _faults(backend: Backend, card: Card, layer: Attention | Delta) -> Iterator[str]:
-    reference = ReferenceBackend(torch.device("cpu"), backend.dtype)
-    reference.quantization = backend.quantization
-    forms = [form for form in FORMS.values() if form in backend.forms]
-    actual, expected = _Probe(backend).results(layer, forms), _Probe(reference).results(layer, forms)
-    for name, result in actual.items():
-        slack = 1e-4 + (4 * torch.finfo(result.dtype).eps if result.is_floating_point() else 0)
-        if not torch.allclose(result.cpu().double(), expected[name].double(), rtol=slack, atol=slack):
-            yield f"the {name} kernel differs from the reference"
+@contextmanager
+def _noting_calls(backend: Backend, probes: "_Probes") -> Iterator[dict[object, Callable[[], None]]]:
+    """Each public method of the probes stands for the back end's operation of that name, and takes its arguments."""
+    checks: dict[object, Callable[[], None]] = {}
 
-    if isinstance(layer, Delta):
-        if not torch.equal(*actual["delta rule"][-2:]):
-            yield "a recurrent state that was saved gives other bits"
-        return
-    if not torch.equal(actual["decode attention"], actual["prefill attention"][_DECODED]):
-        yield "decode and prefill attention give different bits"
-    x, linear = _Probe(backend).product(gated=False)
-    tiles = candidates(Product(x, linear, x), card)
-    outs = backend.empty(len(tiles), _ROWS, _WIDTH)
-    for tile, out in zip(tiles, outs, strict=True):
-        matmul(Product(x, linear, out), tile, card)
-    if not (outs == outs[0]).all():
-        yield "a matmul's bits depend on the number of rows"
+    def noted(name: str, operation: Callable[..., object], *arguments: object, **options: object) -> object:
+        kind = (name, _form(arguments), _form(tuple(options.items())))
+        checks.setdefault(kind, partial(getattr(probes, name), *arguments, **options))
+        return operation(*arguments, **options)
+
+    names, before = [name for name in vars(_Probes) if not name.startswith("_")], dict(vars(backend))
+    vars(backend).update({name: partial(noted, name, getattr(backend, name)) for name in names})
+    try:
+        yield checks
+    finally:
+        for name in names:
+            del vars(backend)[name]
+        vars(backend).update({name: before[name] for name in names if name in before})
 
 
-class _Probe:
-    """Runs each operation on the same random inputs, whatever the back end."""
+def _form(value: Any) -> object:
+    """All that there is to an argument, but its tensors' values."""
+    if isinstance(value, Tensor):
+        return value.dtype, value.shape, value.stride()
+    if isinstance(value, Attention):  # These two are often each layer's own, and compile nothing anew.
+        value = replace(value, scale=0, keys_from=value.keys_from and 0)
+    if is_dataclass(value):
+        value = tuple(vars(value).values())
+    return tuple(map(_form, value)) if isinstance(value, tuple) else value
 
-    def __init__(self, backend: Backend) -> None:
-        self._backend = backend
+
+def _changed(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
+    """An argument, with each of its tensors changed."""
+    if isinstance(value, Tensor):
+        return change(value)
+    if isinstance(value, Attention | Batch | Delta | Linear | Norm | Router):
+        return replace(value, **{name: _changed(field, change) for name, field in vars(value).items()})
+    if isinstance(value, Controls | Groups | History | Penalties | Walk):
+        return type(value)(*(_changed(field, change) for field in value))
+    return value
+
+
+def _on_host(value: Any) -> Any:
+    return _changed(value, lambda tensor: tensor.to(_HOST, copy=True))
+
+
+def _near(actual: Tensor, expected: Tensor, slack: float = 1e-4) -> Tensor:
+    """By row: whether all is within its type's rounding and `slack`, as shares of the row's largest value."""
+    values, wanted = (tensor.cpu().double().view(len(tensor), -1) for tensor in (actual, expected))
+    share = slack + 2 * torch.finfo(actual.dtype).eps if actual.is_floating_point() else 0
+    return ((values - wanted).abs() <= share * wanted.abs().amax(1, keepdim=True)).all(1)
+
+
+def _require(held: Tensor | bool, fault: str) -> None:
+    if not (held.all() if isinstance(held, Tensor) else held):
+        raise StartupError(f"On this GPU, {fault}. {ADVICE}")
+
+
+def _require_near(name: str, actual: Tensor, expected: Tensor, slack: float = 1e-4) -> None:
+    _require(_near(actual, expected, slack), f"the {name} kernel differs from the reference")
+
+
+class _Probes:
+    def __init__(self, backend: Backend, card: Card, tiles: TileChooser) -> None:
+        self._backend, self._card, self._tiles = backend, card, tiles
+        self._reference = ReferenceBackend(_HOST, backend.dtype)
+        self._sizes = _INTERPRETED if card.interpreted else _ON_CARD
         self._generator = torch.Generator().manual_seed(0)
+        self._vocabularies: set[int] = set()
 
-    def results(self, layer: Attention | Delta, forms: list[Form]) -> dict[str, Tensor]:
-        if isinstance(layer, Delta):
-            return self._delta(layer)
-        backend = self._backend
-        normed, gated = (backend.empty(rows, _WIDTH, dtype=backend.activation_dtype) for rows in (3, _ROWS))
-        backend.norm(self._random(3, _WIDTH), Norm(_WIDTH, 1e-6, self._random(_WIDTH)), normed)
-        backend.linear(*self.product(gated=True), gated)
-        residual = self._random(_ROWS, _WIDTH)
-        backend.linear(*self.product(gated=False), residual, accumulate=True)
-        dense = {"norm": normed, "gated matmul": gated, "matmul": residual}
-        for form in forms:
-            backend.linear(*self.product(gated=False, form=form), out := backend.empty(_ROWS, _WIDTH))
-            dense[f"{form.name} matmul"] = out
-        return dense | self._experts() | self._attention(layer) | self._head()
-
-    def product(self, *, gated: bool, form: Form | None = None) -> tuple[Tensor, Linear]:
-        linear = self._backend.new_linear(_WIDTH, _WIDTH, gated=gated, form=form)
-        rows = len(linear.weight)
-        weight = (
-            Quantized.random(form, rows, _WIDTH, 1 / 8, self._generator) if form else self._random(rows, _WIDTH) / 16
+    def norm(self, x: Tensor, layer: Norm, out: Tensor, **options: Any) -> None:
+        _require_near(
+            "norm", *self._both("norm", self._like(x), _changed(layer, self._like), self._like(out), **options)
         )
-        self._backend.load_linear(linear, weight)
-        return self._random(_ROWS, _WIDTH).to(self._backend.activation_dtype), linear
 
-    def _experts(self) -> dict[str, Tensor]:
-        backend, rows, count, picks, width = self._backend, 3, 4, 2, 32
-        chosen, shares = backend.empty(rows, picks, dtype=torch.int32), backend.empty(rows, picks)
-        backend.route(self._random(rows, count), Router(least_total=0.0), chosen, shares)
-        groups = Groups(*(backend.empty(size, dtype=torch.int32) for size in (rows * picks, count + 1)))
-        backend.group(chosen, groups)
-        stack = backend.new_linear(width, _WIDTH, count=count)
-        for index in range(count):
-            backend.load_linear(stack.member(index), self._random(width, _WIDTH) / 16)
-        results, mixed = backend.empty(rows * picks, width), backend.empty(rows, width)
-        backend.linear(self._random(rows, _WIDTH).to(backend.activation_dtype), stack, results, groups=groups)
-        backend.mix(results, shares, mixed)
-        return {"routing": shares, "grouping": groups.order, "grouped matmul": results, "experts' sum": mixed}
+    def multiply(self, x: Tensor, by: Tensor | float, out: Tensor, **options: Any) -> None:
+        arguments = (_changed(argument, self._like) for argument in (x, by, out))
+        _require_near("multiply", *self._both("multiply", *arguments, **options))
 
-    def _attention(self, layer: Attention) -> dict[str, Tensor]:
-        backend, turned = self._backend, 0 if layer.rotary is None else layer.rotary.shape[1]
-        angles, norm = self._random(_ROWS, turned // 2), 1 + self._random(layer.head_dim) / 8
-        layer = replace(
+    def mix(self, results: Tensor, shares: Tensor, out: Tensor, **options: Any) -> None:
+        _require_near("experts' sum", *self._both("mix", *map(self._like, (results, shares, out)), **options))
+
+    def route(self, logits: Tensor, router: Router, chosen: Tensor, shares: Tensor) -> None:
+        rows, router = 8, _changed(router, lambda tensor: 1 + self._like(tensor) / 64)
+        outputs = chosen.new_empty(rows, chosen.shape[1]), shares.new_empty(rows, chosen.shape[1])
+        arguments = (self._random(rows, logits.shape[1]), router, *outputs)
+        self._reference.route(*(expected := list(map(_on_host, arguments))))
+        self._backend.route(*arguments)
+        right = _near(outputs[0], expected[2]) & _near(outputs[1], expected[3])
+        _require(
+            right.sum() >= rows - 1, "the routing kernel differs from the reference"
+        )  # A near tie may go either way.
+
+    def group(self, chosen: Tensor, groups: Groups) -> None:
+        products = self._sizes.positions
+        picks, own = (
+            self._below(len(groups.starts) - 1, products),
+            Groups(chosen.new_empty(products), groups.starts.clone()),
+        )
+        for actual, expected in zip(*self._both("group", picks, own), strict=True):
+            _require_near("grouping", actual, expected)
+
+    def linear(
+        self, x: Tensor, layer: Linear, out: Tensor, *, accumulate: bool = False, groups: Groups | None = None
+    ) -> None:
+        """With the model's own weights, which have the low-bit form that is in use."""
+        rows, each = self._sizes.matmul_rows, len(out) // len(x)
+        if each > 1:
+            rows = max(2, 2 * rows // each)
+        if groups:  # The last matrix gets half of the products, and so several tiles.
+            chosen = self._below(2 * layer.count, rows * each).clamp(max=layer.count - 1)
+            groups = Groups(chosen.new_empty(len(chosen)), groups.starts.clone())
+            self._backend.group(chosen, groups)
+        product = Product(self._like(x, rows), layer, self._like(out, rows * each), accumulate, groups)
+        columns = torch.linspace(0, layer.out_features - 1, _COMPARED_OUTPUTS, dtype=torch.float64).long().unique()
+        expected = product.out[:, columns].cpu().double()
+        some = _some_outputs(layer, columns)
+        self._reference.linear(product.x.cpu(), some, expected, accumulate=accumulate, groups=_on_host(groups))
+        slack = 1e-4 if x.dtype == torch.float32 else 1e-3  # Tensor cores cut their sums short, and do not round them.
+
+        faults: dict[Tile, str] = {}
+        results: list[tuple[Tensor, list[Tile]]] = []  # Each with the tiles that gave it.
+        for tile in (tiles := self._tiles.usable(product)):
+            result = self._like(out, len(product.out), product.out)
+            try:  # On a smaller card, so that a persistent program takes several tiles.
+                matmul(product._replace(out=result), tile, self._card._replace(multiprocessors=3))
+            except RuntimeError as error:
+                faults[tile] = f"cannot run ({brief(error)})"
+                continue
+            if not _near(result[:, columns].flatten()[None], expected.flatten()[None], slack):
+                faults[tile] = "differs from the reference"
+            elif alike := next((others for earlier, others in results if torch.equal(earlier, result)), None):
+                alike.append(tile)
+            else:
+                results.append((result, [tile]))
+        name = (f"{layer.form.name} " if layer.form else "") + ("grouped matmul" if groups else "matmul")
+        _require(bool(results), f"the {name} kernel {faults.get(tiles[0])}")
+        agreeing = max((alike for _, alike in results), key=len)
+        for tile in tiles:
+            if tile not in agreeing:
+                self._tiles.drop(product, tile, faults.get(tile, "gives other bits than most"))
+        if not self._card.interpreted:
+            self._tiles.time(product)
+
+    def attend(self, qkv: Tensor, layer: Attention, *_: object) -> None:
+        backend, length = self._backend, self._sizes.positions
+        layer = self._random_attention(layer, length)
+        cache = backend.new_cache(length + 1, layer)
+        positions = torch.arange(length, dtype=torch.int32, device=backend.device)
+        slots, tile_rows = length - positions, backend.tile_rows(layer)
+
+        def arguments(layer: Attention, inputs: Tensor, rows: list[int], starts: list[int], size: int) -> list[Any]:
+            own, zeros, first = positions[rows], positions.new_zeros(len(rows)), positions[starts]
+            batch = Batch(zeros, own, slots[rows], zeros, first, (len(rows) - first).clamp(max=size), slots[None])
+            out = backend.empty(len(rows), layer.heads * layer.value_dim, dtype=backend.activation_dtype)
+            return [inputs[rows], layer, cache, batch, out]
+
+        everything, starts = list(range(length)), list(range(0, length, tile_rows))
+        if layer.keys_from is not None:
+            owner = replace(layer, keys_from=None)
+            backend.attend(
+                *arguments(owner, self._random(length, sum(owner.qkv_heads) * layer.head_dim), everything, [0], 1)
+            )
+        inputs = self._random(length, qkv.shape[1])
+        # The reference is slow, so it gets three of the tiles.
+        sampled = sorted({starts[0], starts[len(starts) // 2], starts[-1]})
+        self._reference.attend(
+            *(expected := list(map(_on_host, arguments(layer, inputs, everything, sampled, tile_rows))))
+        )
+        backend.attend(*(prefill := arguments(layer, inputs, everything, starts, tile_rows)))
+        rows = [row for start in sampled for row in everything[start : start + tile_rows]]
+        _require_near("attention", prefill[-1][rows], expected[-1][rows], 1e-4 + 8 * torch.finfo(cache.dtype).eps)
+
+        # Alone, these rows get helpers. In prefill they had tile mates instead.
+        rows = [length // 2 + 1, length - 3]
+        backend.attend(*(decode := arguments(layer, inputs, rows, [0, 1], 1)))
+        _require(torch.equal(decode[-1], prefill[-1][rows]), "decode and prefill attention give different bits")
+
+    def convolve(self, x: Tensor, weight: Tensor, tails: Tensor, _: Walk) -> None:
+        inputs, states = self._random(4, x.shape[1])[_WALKED], tails.new_zeros(2, *tails.shape[1:])
+        actual, expected = self._both("convolve", inputs, self._like(weight) / 2, states, self._walk(), result=0)
+        self._require_walked("convolution", actual, expected)
+
+    def recur(self, qkv: Tensor, gates: Tensor, layer: Delta, states: Tensor, _: Walk, out: Tensor) -> None:
+        inputs = (self._random(4, qkv.shape[1]) / layer.key_dim**0.5)[_WALKED], self._random(4, gates.shape[1])[_WALKED]
+        rest = states.new_zeros(2, *states.shape[1:]), self._walk(), self._like(out, len(_WALKED))
+        self._require_walked("delta rule", *self._both("recur", *inputs, _changed(layer, self._like), *rest))
+
+    def sample(self, logits: Tensor, *_: object) -> None:
+        """It stands for all of the head's kernels."""
+        if (vocab := logits.shape[1]) in self._vocabularies:
+            return
+        self._vocabularies.add(vocab)
+        logits, length = self._random(3, vocab) * 3, self._sizes.positions
+
+        def column(dtype: torch.dtype, *values: float) -> Tensor:
+            return logits.new_tensor(values, dtype=dtype)
+
+        floats, doubles, ints = (partial(column, dtype) for dtype in (torch.float32, torch.float64, torch.int32))
+        history = History(self._below(min(vocab, length // 2), length), self._below(length, 3 * length).view(3, length))
+        penalties = Penalties(
+            doubles(0.1, 0, 0.3), doubles(0, 0, 1), floats(1, 1.5, 2), ints(9, 9, 1), ints(length, 9, 70)
+        )
+        _require_near("penalty", *self._both("penalize", logits, ints(2, 0, 1), penalties, history, result=0))
+
+        controls = Controls(
+            floats(0, 1, 0.75), floats(0, 0, 0.001), ints(0, 0, 50), floats(1, 1, 0.9), doubles(0.2, 0.5, 0.8)
+        )
+        drawn, expected = (
+            self._backend.sample(logits, controls)[0],
+            self._reference.sample(logits.cpu(), _on_host(controls))[0],
+        )
+        _require_near("sampling", drawn, expected)
+        summary = self._backend.summarize(logits, drawn, k := min(5, vocab), entropy=True)
+        for name, right in self._reference.summarize(logits.cpu(), expected, k, entropy=True)._asdict().items():
+            _require_near(f"head's {name}", getattr(summary, name).flatten()[None], right.flatten()[None])
+
+    def _both(self, name: str, *arguments: Any, result: int = -1, **options: Any) -> tuple[Any, Any]:
+        """Run an operation here and in the reference, and return the argument that each has written."""
+        getattr(self._reference, name)(*(copies := list(map(_on_host, arguments))), **options)
+        getattr(self._backend, name)(*arguments, **options)
+        return arguments[result], copies[result]
+
+    def _random_attention(self, layer: Attention, length: int) -> Attention:
+        """A model's own norms and scale could make random scores so large that rounding alone would fail the check."""
+        turned = 0 if layer.rotary is None else layer.rotary.shape[1]
+        angles, norm = self._random(length, turned // 2), 1 + self._random(layer.head_dim) / 8
+        return replace(
             layer,
             scale=layer.head_dim**-0.5,
             rotary=None if layer.rotary is None else torch.cat([angles.cos(), angles.sin()], dim=1),
             query_norm=None if layer.query_norm is None else norm,
             key_norm=None if layer.key_norm is None else norm,
-            key_offset=None if layer.key_offset is None else self._random(layer.kv_heads, layer.head_dim),
-            query_scales=None if layer.query_scales is None else 1 + self._random(_ROWS) / 8,
-            sinks=None if layer.sinks is None else self._random(layer.heads),
+            key_offset=_changed(layer.key_offset, self._like),
+            query_scales=None if layer.query_scales is None else 1 + self._random(length) / 8,
+            sinks=None if layer.sinks is None else 3 + self._random(layer.heads),
         )
-        qkv = self._random(_ROWS, sum(layer.qkv_heads) * layer.head_dim)
-        cache = backend.new_cache(_ROWS + 1, layer)
-        positions = torch.arange(_ROWS, dtype=torch.int32, device=backend.device)
-        slots, tile_rows = _ROWS - positions, backend.tile_rows(layer)
-        results = {}
-        for name, part in (("prefill attention", slice(0, _ROWS)), ("decode attention", _DECODED)):
-            rows = part.stop - part.start
-            zeros, starts = positions.new_zeros(rows), positions[:rows:tile_rows].contiguous()
-            sizes = (rows - starts).clamp(max=tile_rows)
-            batch = Batch(zeros, positions[part], slots[part], zeros, starts, sizes, slots[None])
-            results[name] = backend.empty(rows, layer.heads * layer.value_dim, dtype=backend.activation_dtype)
-            backend.attend(qkv[part].clone(), layer, cache, batch, results[name])
-        return results
 
-    def _delta(self, layer: Delta) -> dict[str, Tensor]:
-        """The last of five rows repeats the fourth, from the state that the third saved."""
-        backend, rows = self._backend, [0, 1, 2, 3, 3]
-        layer = replace(layer, rate_logs=self._random(layer.heads), rate_biases=self._random(layer.heads))
-        tails, states = backend.new_states(1, layer)
+    def _walk(self) -> Walk:
         columns = ([0, -1, -1, -1, 1], [0, 0, 1, 0, 0], [0], [5])
-        walk = Walk(*(torch.tensor(column, dtype=torch.int32, device=backend.device) for column in columns))
-        qkv, gates = (self._random(4, width)[rows] for width in (tails.shape[2], 2 * layer.heads))
-        backend.convolve(qkv, self._random(4 * tails.shape[2]) / 8, tails, walk)
-        backend.recur(qkv, gates, layer, states, walk, out := backend.empty(5, layer.heads * layer.value_dim))
-        return {"convolution": qkv, "delta rule": out}
+        return Walk(*(torch.tensor(column, dtype=torch.int32, device=self._backend.device) for column in columns))
 
-    def _head(self) -> dict[str, Tensor]:
-        backend, logits = self._backend, self._random(3, _VOCAB) * 3
-        top_k = logits.new_tensor([0, 0, 50], dtype=torch.int32)
-        temperature, min_p, top_p = logits.new_tensor([[0, 1, 0.75], [0, 0, 0.001], [1, 1, 0.9]])
-        uniform = logits.new_tensor([0.2, 0.5, 0.8], dtype=torch.float64)
-        drawn, _ = backend.sample(logits, Controls(temperature, min_p, top_k, top_p, uniform))
-        summary = backend.summarize(logits, drawn, 5, entropy=True)
-        return {"sampling": drawn} | {f"head's {name}": value for name, value in summary._asdict().items()}
+    def _require_walked(self, name: str, actual: Tensor, expected: Tensor) -> None:
+        _require_near(name, actual, expected)
+        _require(torch.equal(actual[-2], actual[-1]), f"the {name} gives other bits from a state that was saved")
+
+    def _like(self, tensor: Tensor, rows: int | None = None, values: Tensor | None = None) -> Tensor:
+        """Random values with its strides and alignment, for which Triton compiles."""
+        shape = (rows or len(tensor), *tensor.shape[1:])
+        offset = int(tensor.storage_offset()) % 16
+        room = tensor.new_empty(offset + shape[0] * max(tensor.stride(0), tensor[0].numel()))
+        return room.as_strided(shape, tensor.stride(), offset).copy_(self._random(*shape) if values is None else values)
 
     def _random(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self._generator, dtype=torch.float32).to(self._backend.device)
+
+    def _below(self, end: int, count: int) -> Tensor:
+        return torch.randint(end, (count,), generator=self._generator, dtype=torch.int32).to(self._backend.device)
+
+
+def _some_outputs(layer: Linear, columns: Tensor) -> Linear:
+    """In host memory."""
+    firsts = torch.arange(0, len(layer.weight), layer.out_features)
+    rows = (firsts[:, None] + columns).flatten()
+    some: Linear = _changed(layer, lambda tensor: tensor[rows.to(tensor.device)].cpu())
+    return replace(some, out_features=len(columns))

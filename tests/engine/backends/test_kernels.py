@@ -9,9 +9,9 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from logitd.engine.backends.layers import Activation, Attention, Batch, Delta, Groups, Norm, Router, Walk
+from logitd.engine.backends.layers import Activation, Attention, Batch, Delta, Groups, History, Norm, Router, Walk
 from logitd.engine.backends.reference import ReferenceBackend
-from logitd.engine.step import Controls
+from logitd.engine.step import Controls, Penalties
 from tests.support.cuda import INTERPRETER_WARNINGS, interpreted
 
 pytestmark = INTERPRETER_WARNINGS
@@ -500,6 +500,34 @@ def test_ban(head_backend, vocab):
     on_device = logits.to(head_backend.device, copy=True)
     head_backend.ban(on_device, head_backend.upload(np.packbits(banned.numpy(), axis=1, bitorder="little")))
     assert_same(on_device.cpu(), logits.masked_fill(banned, -inf))
+
+
+def run_penalize(backend, logits, sequences, settings):
+    """`settings` holds (frequency, presence, repetition, prompt length, length) per row. The seats are reversed."""
+    tokens = torch.tensor(sequences).flip(0)
+    slots = torch.randperm(tokens.numel())
+    history = History(integers(backend, tokens.flatten()[slots.argsort()]), integers(backend, slots.view(tokens.shape)))
+    columns = zip(zip(*settings, strict=True), [torch.float64] * 2 + [torch.float32] + [torch.int32] * 2, strict=True)
+    penalties = Penalties(*(torch.tensor(column, dtype=dtype, device=backend.device) for column, dtype in columns))
+    on_device = logits.to(backend.device, copy=True)
+    backend.penalize(on_device, integers(backend, range(len(logits))[::-1]), penalties, history)
+    return on_device.cpu()
+
+
+def test_penalties_worked_by_hand(head_backend):
+    """The prompt is 0 and 1, the reply is 1, 2 and 2, and 3 is a guess that lies beyond the row."""
+    logits, most = torch.tensor([[4.0, -4, 6, 8]] * 3 + [[3e38, inf, nan, 3e38]]), torch.finfo(torch.float32).max
+    settings = [(0.5, 0.25, 2, 2, 5), (0.5, 0, 1, 2, 5), (0, 0, 1, 2, 5), (1, 1, 0.5, 2, 5)]
+    expected = torch.tensor([[2, -8.75, 1.75, 8], [4, -4.5, 5, 8], [4, -4, 6, 8], [most, inf, nan, 3e38]])
+    for backend in (head_backend, reference_for(head_backend)):
+        actual = run_penalize(backend, logits, [[0, 1, 1, 2, 2, 3]] * 4, settings)
+        assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+
+
+def test_penalties_of_long_sequences_are_exact(head_backend):
+    settings = [(0.3, -0.7, 1.3, 700, 2500), (-0.1, 0, 1, 1100, 2300), (0, 0, 0.8, 5, 1024), (0, 2, 1, 9, 9)]
+    arguments = torch.randn(4, 1003) * 5, torch.randint(1003, (4, 2500)).tolist(), settings
+    assert_same(run_penalize(head_backend, *arguments), run_penalize(reference_for(head_backend), *arguments))
 
 
 def run_sample(backend, logits, settings, uniform):

@@ -22,12 +22,12 @@ from benchmarks.gpu_workloads import LLAMA_8B, QWEN_06B
 from logitd.engine.backends.cuda.backend import CudaBackend
 from logitd.engine.backends.cuda.card import Card
 from logitd.engine.backends.cuda.tuning import TileChooser
-from logitd.engine.backends.layers import Batch
+from logitd.engine.backends.layers import Batch, History
 from logitd.engine.backends.quantization import FLOAT4, FLOAT8, INT4, INT8
 from logitd.engine.key_offsets import with_key_offsets
 from logitd.engine.models.decoder import Decoder
 from logitd.engine.models.families import describe
-from logitd.engine.step import Controls
+from logitd.engine.step import Controls, Penalties
 
 CARDS = {
     80: Card("A100", 80, 108, 163 << 10, 80 << 30),
@@ -71,6 +71,8 @@ def step(backend, model, rows, tiles, slots, k):
     settings = backend.empty(3, rows)
     uniform = backend.empty(rows, dtype=torch.float64)
     backend.sample(logits, Controls(settings[0], settings[1], columns[1], settings[2], uniform))
+    penalties = Penalties(uniform, uniform, settings[1], columns[1], columns[2])
+    backend.penalize(logits, columns[3], penalties, History(columns[0], table))
     backend.summarize(logits, columns[3], k)
 
 

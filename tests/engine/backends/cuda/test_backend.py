@@ -1,6 +1,5 @@
-"""The CUDA back end as a whole: under the engine, at start-up, and where only a card can show it."""
+"""The CUDA back end as a whole: under the engine, and where only a card can show it."""
 
-from dataclasses import replace
 from unittest.mock import Mock
 
 import numpy as np
@@ -8,10 +7,9 @@ import pytest
 import torch
 
 from logitd.engine.backends.cuda.card import Card
-from logitd.engine.backends.layers import Attention, Batch, Delta
+from logitd.engine.backends.layers import Attention, Batch
 from logitd.engine.request import Sampling
 from logitd.engine.scores import ScoreSpec
-from logitd.errors import StartupError
 from tests.support.cuda import DEVICE, DTYPES, INTERPRETER_WARNINGS, ON_CARD, cuda_backend
 from tests.support.engine import Driver
 from tests.support.models import reference_logprobs, tiny_model
@@ -87,47 +85,6 @@ def test_a_cache_of_over_two_billion_values_is_addressed_rightly():
     backend.attend(qkv, layer, cache, Batch(zero, zero, slot, zero, zero, one, slot[None]), out)
     assert torch.equal(cache[0, -1, 1], qkv[0, 256:].half())
     assert torch.equal(out[0], cache[0, -1, 1])
-
-
-def test_start_up_stops_when_a_kernel_is_wrong(model, monkeypatch):
-    def faulty_backend(device, dtype):
-        backend = cuda_backend(device, dtype)
-        norm = backend.norm
-        monkeypatch.setattr(
-            backend, "norm", lambda x, layer, out, **_: norm(x, replace(layer, weight=layer.weight * 1.01), out)
-        )
-        return backend
-
-    with pytest.raises(StartupError, match="the norm kernel differs from the reference"):
-        Driver(model, faulty_backend, device=DEVICE)
-
-
-def test_start_up_says_why_a_kernel_cannot_run(model, monkeypatch):
-    def without_compiler(*_, **__):
-        raise RuntimeError("Failed to find C compiler.\nPlease specify one.")
-
-    backend = cuda_backend(torch.device(DEVICE), torch.float32)
-    monkeypatch.setattr(backend, "norm", without_compiler)
-    with pytest.raises(StartupError, match=r"cannot run \(RuntimeError: Failed to find C compiler\. Please"):
-        Driver(model, lambda *_: backend, device=DEVICE)
-
-
-def test_start_up_checks_the_recurrent_kernels(monkeypatch):
-    backend, layer = cuda_backend(torch.device(DEVICE), torch.float32), Delta(1, 2, 16, 16, None, None)
-    backend.verify(layer)
-    convolve = backend.convolve
-    monkeypatch.setattr(backend, "convolve", lambda x, weight, *rest: convolve(x, weight * 1.01, *rest))
-    with pytest.raises(StartupError, match="the convolution kernel differs"):
-        backend.verify(layer)
-
-
-def test_the_start_up_check_ignores_the_default_dtype():
-    backend = cuda_backend(torch.device(DEVICE), torch.float32)
-    torch.set_default_dtype(torch.float64)
-    try:
-        assert backend.verify(Attention(1, 1, 16, 0.25)) is None
-    finally:
-        torch.set_default_dtype(torch.float32)
 
 
 @pytest.mark.parametrize(("others", "share", "expected"), [(0, 0.5, 29), (30, 0.5, 29), (60, 0.9, 9)])

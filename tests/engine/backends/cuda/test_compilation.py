@@ -11,7 +11,7 @@ import pytest
 pytest.importorskip("triton")
 
 OLDEST_TRITON = Path(sys.prefix, "triton-oldest")  # `make test` installs it.
-DENSE = {"_matmul", "_norm", "_place", "_plan", "_attend", "_fold_spans", "_summarize", "_sample"}
+DENSE = {"_matmul", "_norm", "_place", "_plan", "_attend", "_fold_spans", "_summarize", "_sample", "_penalize"}
 OTHERS = {"_multiply", "_route", "_group", "_mix", "_convolve", "_recur"}
 INSTRUCTIONS = {80: "mma k16", 89: "mma k16", 90: "wgmma k16", 100: "tcgen05 f16"}
 QUICK = [("installed", "qwen", 89), ("installed", "qwen", 90), ("oldest", "qwen", 90)]
