@@ -27,7 +27,7 @@ def time_matmuls(model, row_counts, device):
         for (outputs, inputs), form in zip(matrices(model), ("plain", "sum", "gated", "sum"), strict=False):
             weight, gated = random(outputs, inputs) / inputs**0.5, form == "gated"
             layer = backend.new_linear(outputs // (2 if gated else 1), inputs, gated=gated)
-            layer = replace(layer, whole_outputs=outputs if form == "sum" else 0)
+            layer = replace(layer, whole_outputs=layer.out_features)
             backend.load_linear(layer, weight)
             layers.append((layer, weight, form))
 

@@ -1,5 +1,6 @@
 """From hidden states to drawn tokens and score rows. Logits exist only for one bounded chunk of rows at a time."""
 
+import weakref
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import groupby
@@ -72,9 +73,10 @@ class Head:
             return None
         if (bucket := self._backend.bucket(rows.stop - rows.start)) is None:
             return None
+        head = weakref.proxy(self)  # A cycle would hold the device's memory after the engine closes.
         return self._captured.call(
             (spec, draws.penalties is None),
-            lambda inputs: self._run(self._project(inputs["slots"]), inputs, spec, []),
+            lambda inputs: head._run(head._project(inputs["slots"]), inputs, spec, []),
             {"slots": part.slots[rows], **_columns(part, rows)},
             min(bucket, self.chunk_rows),
         )

@@ -1,5 +1,6 @@
 """Runs steps on the device: it owns the static input buffers, the caches and the captured steps."""
 
+import weakref
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import NamedTuple
@@ -174,7 +175,9 @@ class Runner:
             self._run_model(inputs, tiles, adapted)
         else:
             if (key := (bucket, adapted is not None)) not in self._replays:
-                self._replays[key] = self.backend.capture(partial(self._run_model, inputs, bucket, adapted))
+                # A back end may keep the step, and a cycle would hold the device's memory after the engine closes.
+                run = partial(Runner._run_model, weakref.proxy(self), inputs, bucket, adapted)
+                self._replays[key] = self.backend.capture(run)
             self._replays[key]()
         slots = inputs[SLOT, :rows]
         self._hidden_cache[slots], self._tokens[slots] = self.model.hidden[:rows], inputs[TOKEN, :rows]

@@ -161,7 +161,7 @@ class _Pass:
     ) -> None:
         self._model, self._rows, self._attend, self._memory = model, rows, attend, memory
         self._backend, self._parameters = model.backend, model.parameters
-        self._linear_for = partial(model.linear_for, adapted=adapted, new_biases=partial(self._buffer, "biases"))
+        self._adapted = adapted
         self._operand = model.backend.activation_dtype
         self._views: dict[tuple[object, ...], Tensor] = {}
 
@@ -354,6 +354,9 @@ class _Pass:
             out = self._buffer(use, per_row * linear.out_features, dtype).view(-1, linear.out_features)
         self._backend.linear(x, linear, out, groups=groups)
         return out
+
+    def _linear_for(self, x: Tensor, matrix: Matrix) -> Linear:
+        return self._model.linear_for(x, matrix, self._adapted, partial(self._buffer, "biases"))
 
     def _whole(self, x: Tensor, width: int) -> Tensor:
         """A value that is narrower than this is spread over the processes."""

@@ -11,18 +11,7 @@ from logitd.engine.backends.base import Backend
 from logitd.engine.backends.layers import Linear, Norm, Router
 from logitd.engine.backends.quantization import Form, Rows, as_floats
 from logitd.engine.models.checkpoint import read_rows
-from logitd.engine.models.spec import (
-    GatedDelta,
-    LatentAttention,
-    Matrix,
-    Mlp,
-    NormSpec,
-    Order,
-    Routing,
-    SelfAttention,
-    Spec,
-    Vector,
-)
+from logitd.engine.models.spec import Matrix, NormSpec, Order, Routing, Spec, Vector
 
 
 class Parameters:
@@ -42,11 +31,6 @@ class Parameters:
                 self.shapes[f"{part.name}.weight"] = (part.outputs, part.inputs)[:: -1 if part.transposed else 1]
             for part in matrix.parts if matrix.bias else ():
                 self.shapes[f"{part.name}.bias"] = (part.outputs,)
-        # These are the narrow ones, and the only ones whose whole shape every process knows.
-        mixers: list[SelfAttention | LatentAttention | GatedDelta]
-        mixers = [*spec.all(SelfAttention), *spec.all(LatentAttention), *spec.all(GatedDelta)]
-        for matrix in (*(block.output for block in mixers), *(block.down for block in spec.all(Mlp))):
-            self.linears[matrix] = replace(self.linears[matrix], whole_outputs=matrix.split_from or matrix.outputs)
         self.shapes |= {vector.name: vector.shape for vector in self.vectors if vector.name}
         self.norms = {
             norm: Norm(norm.width, norm.eps, self.vectors[norm.weight], self.optional(norm.bias), norm.centered)
@@ -83,7 +67,8 @@ class Parameters:
         else:
             kind = {"bias": matrix.bias, "gated": matrix.gated}
             linear = self._backend.new_linear(matrix.outputs, matrix.inputs, count=matrix.count, form=form, **kind)
-        return replace(linear, activation=matrix.activation, scale=matrix.scale)
+        whole_outputs = 0 if matrix.is_stack else matrix.split_from or matrix.outputs
+        return replace(linear, activation=matrix.activation, scale=matrix.scale, whole_outputs=whole_outputs)
 
     def _load_matrix(self, matrix: Matrix, linear: Linear, weights: Mapping[str, Rows]) -> None:
         """A part is some rows of one member of the stack, or all rows of several."""

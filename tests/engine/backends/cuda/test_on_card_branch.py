@@ -1,6 +1,7 @@
 """The code that runs only on a card, on a card that does no work."""
 
 import logging
+import weakref
 from contextlib import contextmanager
 from threading import current_thread, main_thread
 from unittest.mock import Mock
@@ -84,6 +85,13 @@ def test_no_capture_waits_for_the_card(phantom, caplog, name, quantization):
     assert at_start >= 3 and phantom.counts["recordings"] >= at_start + 3
     assert "could not be recorded" not in caplog.text
     assert "in bfloat16, with a cache of" in caplog.text
+
+
+def test_a_closed_engines_graphs_do_not_keep_its_model():
+    with Phantom("cpu").installed() as card, Driver(tiny_family("llama"), card.backend, **SMALL) as driver:
+        driver.run(prompt=[1], max_tokens=2)
+        loaded = weakref.ref(driver.engine._runner.model)
+    assert loaded() is None
 
 
 @pytest.mark.parametrize("form", FORMS.values(), ids=list(FORMS))

@@ -163,7 +163,7 @@ class StaleReplays(CpuBackend):
 
     def capture(self, step):
         replay = super().capture(step)
-        return lambda: (step.args[1] == 4 or replay()) if self.replaying else step()
+        return lambda: (step.args[2] == 4 or replay()) if self.replaying else step()
 
 
 def test_captured_steps_that_differ_from_eager_ones_are_given_up(caplog):
