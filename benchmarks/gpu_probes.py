@@ -70,9 +70,9 @@ def median_step_seconds(workload, on_card):
     moments, ended = [], threading.Event()
 
     def deliver(updates):
-        if len(updates) == workload.count:
+        if len(updates) >= workload.count:
             moments.append(time.perf_counter())
-        if updates[0].finish_reason:
+        if updates[-1].finish_reason:
             ended.set()
 
     spec = ScoreSpec(k=workload.options["logprobs"])
