@@ -114,6 +114,7 @@ def start(settings: EngineConfig, folder: Path, backend_factory: BackendFactory,
             f"There is too little memory for {settings.model}. Free some, lower --max-num-batched-tokens, "
             "--max-num-seqs or --kv-cache-tokens, or choose a smaller model."
         ) from error
+    group.check()  # Made-up steps ignore the engine's errors.
     if group.rank == 0:
         dtype = str(backend.dtype).removeprefix("torch.")
         logger.info(

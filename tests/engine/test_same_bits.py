@@ -14,6 +14,7 @@ from logitd.errors import InvalidRequestError
 from tests.support.engine import Driver
 from tests.support.families import rope, tiny_family
 from tests.support.models import tiny_model
+from tests.support.parallel import follow_in_threads
 
 V = 300
 ALONE = {"enable_prefix_caching": False, "kv_cache_tokens": 1000, "speculative_model": "none"}
@@ -123,7 +124,14 @@ def test_any_mix_equals_solo_with_recurrent_states(seed, monkeypatch):
     assert_a_mix_equals_solo(tiny_family("qwen3_5_text", vocab_size=V), seed, like_a_gpu=seed % 2)
 
 
-def assert_a_mix_equals_solo(served, seed, like_a_gpu):
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "seed"), [("llama", 3), ("qwen3_5_text", 1)])
+def test_any_mix_on_two_processes_equals_solo_on_one(name, seed, monkeypatch):
+    follow_in_threads(monkeypatch)
+    assert_a_mix_equals_solo(tiny_family(name, vocab_size=V), seed, like_a_gpu=True, processes=2)
+
+
+def assert_a_mix_equals_solo(served, seed, like_a_gpu, processes=1):
     rng = random.Random(seed)
     settings = {
         "dtype": rng.choice(["bfloat16", "float32"]),
@@ -132,6 +140,7 @@ def assert_a_mix_equals_solo(served, seed, like_a_gpu):
         "max_num_seqs": rng.choice([2, 7, 64]),
         "kv_cache_tokens": rng.choice([150, 200, 5000]),
         "enable_prefix_caching": rng.random() < 0.8,
+        "tensor_parallel_size": processes,
     }
     # The model is its own best draft, and one with other weights is a poor one.
     settings["speculative_model"] = str(rng.choice(["none", "ngram", served, tiny_model(vocab_size=V - 9, seed=1)]))

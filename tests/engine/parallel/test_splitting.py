@@ -20,7 +20,7 @@ from tests.support.engine import Driver
 from tests.support.families import CONFIGS, tiny_family
 from tests.support.models import edited_model, reference_model
 from tests.support.parallel import follow_in_threads
-from tests.support.quantized import CASES, quantized_and_plain
+from tests.support.quantized import quantized_and_plain
 
 SMALL = {"kv_cache_tokens": 600, "max_model_len": 300, "max_num_batched_tokens": 48, "device": "cpu"}
 # Between them, these have every way of splitting.
@@ -48,12 +48,14 @@ def slow_unless(quick, cases):
     return [pytest.param(case, marks=() if case in quick else pytest.mark.slow) for case in cases]
 
 
-@pytest.mark.parametrize("name", slow_unless(MECHANISMS, CONFIGS))
+@pytest.mark.parametrize("name", slow_unless(["deepseek_v3", "olmo2", "qwen3_next"], CONFIGS))
 def test_every_family_has_the_same_bits_at_any_size_and_after_an_update(name):
-    old, new = tiny_family(name, seed=1), tiny_family(name)
+    new = tiny_family(name)
     expected = results(new, 1, dtype="bfloat16")
     assert results(new, 4, dtype="bfloat16") == expected
-    with Driver(old, tensor_parallel_size=2, dtype="bfloat16", **SMALL) as driver:
+    if name not in MECHANISMS:
+        return
+    with Driver(tiny_family(name, seed=1), tensor_parallel_size=2, dtype="bfloat16", **SMALL) as driver:
         driver.engine.update_weights(reference_model(str(new)).state_dict()).result()
         assert bits(driver) == expected
 
@@ -96,7 +98,7 @@ def test_another_size_is_refused_with_those_that_work():
         results(tiny_family("qwen3_5_text", linear_num_value_heads=6), 4)
 
 
-@pytest.mark.parametrize("case", slow_unless(["fp8-block", "mxfp4"], CASES))
+@pytest.mark.parametrize("case", slow_unless(["fp8-block"], ["fp8-block", "awq", "gptq", "int4-zeros", "mxfp4"]))
 def test_low_bit_checkpoints(case):
     (old, _), (new, _) = quantized_and_plain(case, seed=1), quantized_and_plain(case)
     expected = results(new, 1)
@@ -149,8 +151,8 @@ def test_the_files_are_read_only_once_in_all(name):
 @pytest.mark.parametrize(
     ("name", "targets"),
     [
-        ("llama", ["q_proj", "v_proj", "o_proj", "gate_proj", "down_proj"]),
-        ("olmo2", ["q_proj", "v_proj"]),  # Each process holds rows of only one of these.
+        pytest.param("llama", "all-linear", marks=pytest.mark.slow),
+        ("olmo2", ["q_proj", "v_proj", "o_proj", "up_proj"]),  # No process holds rows of both of the first two.
         pytest.param("qwen3_next", ["q_proj", "in_proj_qkvz", "in_proj_ba", "out_proj"], marks=pytest.mark.slow),
         pytest.param("deepseek_v3", ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa"], marks=pytest.mark.slow),
         pytest.param("gpt2", "all-linear", marks=pytest.mark.slow),

@@ -17,11 +17,13 @@ pytest.importorskip("triton")
 from logitd.engine.backends.cuda.graphs import Graphs
 from logitd.engine.backends.quantization import FORMS
 from logitd.engine.devices import choose_device
+from logitd.engine.parallel.collectives import DeviceGroup
 from logitd.engine.request import Sampling
 from logitd.engine.scores import ScoreSpec
 from logitd.errors import StartupError
 from tests.support.engine import Driver
 from tests.support.families import tiny_family
+from tests.support.parallel import follow_in_threads
 from tests.support.phantom import Phantom
 
 SMALL = {
@@ -92,6 +94,20 @@ def test_a_closed_engines_graphs_do_not_keep_its_model():
         driver.run(prompt=[1], max_tokens=2)
         loaded = weakref.ref(driver.engine._runner.model)
     assert loaded() is None
+
+
+@pytest.mark.slow
+def test_a_split_models_gathers_are_captured_too(phantom, caplog, monkeypatch):
+    def connect(group, *_, **__):
+        group._devices = group._gathering = group._reducing = Mock()
+
+    follow_in_threads(monkeypatch)
+    monkeypatch.setattr(DeviceGroup, "_connect", connect)
+    model = tiny_family("llama", vocab_size=501)  # The head's columns are padded, and the others are not.
+    with Driver(model, phantom.backend, tensor_parallel_size=2, **SMALL) as driver:
+        assert len(driver.run(prompt=[1, 2, 3], max_tokens=2).tokens) == 2
+        assert driver.engine._group._devices._allgather_base.called
+    assert phantom.counts["recordings"] >= 6 and "could not be recorded" not in caplog.text
 
 
 @pytest.mark.parametrize("form", FORMS.values(), ids=list(FORMS))
