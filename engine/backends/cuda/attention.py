@@ -132,6 +132,7 @@ def _attend(
     LATENT: tl.constexpr,
     TAIL_DIMS: tl.constexpr,
     SOFTCAP: tl.constexpr,
+    ALWAYS_MASKED: tl.constexpr,  # Even a block whose every key is seen by every row.
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
     DIMS: tl.constexpr,
@@ -188,8 +189,9 @@ def _attend(
                 scores = tanh(scores * (scale / SOFTCAP)) * (SOFTCAP * _LOG2_E)
             else:
                 scores *= scale * _LOG2_E
-            if (block + KEYS > first_position + 1) | (block < key_end - window):  # Else every row sees every key.
-                distance = (position[:, None] - key[None, :]).to(tl.uint32)  # Later keys wrap round past any window.
+            if ALWAYS_MASKED or (block + KEYS > first_position + 1) | (block < key_end - window):
+                # Later keys wrap round past any window.
+                distance = ((position - block)[:, None] - tl.arange(0, KEYS)[None, :]).to(tl.uint32)
                 scores = tl.where(distance < window.to(tl.uint32), scores, -float("inf"))
             top = tl.maximum(span_peak, tl.max(scores, 1))
             weights, old = tl.exp2(scores - top[:, None]), tl.exp2(span_peak - top)
@@ -281,6 +283,9 @@ def attend(
     warps, stages = (
         (8, 3 if roomy else 1) if cache.dtype == float32 else (min(8, tile_queries // 16), 5 if roomy else 3)
     )
+    keys = min(64, max(16, (16 << 10) // head_bytes))
+    if tile_queries > 64 and dims == 128 and cache.dtype != float32 and not roomy:
+        keys, stages = 32, 5  # Larger blocks would spill registers.
     if dims > _WIDEST_USUAL_HEAD:
         warps, stages = 8, 3 if roomy and cache.dtype != float32 else 1
 
@@ -319,8 +324,10 @@ def attend(
         LATENT=layer.latent > 0,
         TAIL_DIMS=max(16, triton.next_power_of_2(layer.head_dim - layer.value_dim)),
         SOFTCAP=float(layer.softcap),
+        # A branch hides from the compiler that one product feeds the other, and it then shares rows among more warps.
+        ALWAYS_MASKED=not (card.hopper_like and warps == 4),
         QUERIES=tile_queries,
-        KEYS=min(64, max(16, (16 << 10) // head_bytes)),
+        KEYS=keys,
         num_warps=warps,
         num_stages=stages,
         **common,
