@@ -46,6 +46,10 @@ class EngineConfig(BaseModel):
     enable_logprob: bool = Field(True, description="off refuses every request for logprobs")
     max_logprobs: int = Field(-1, ge=-1, description="the ceiling on all three counts; -1 is the vocabulary size")
     logprobs_mode: LogprobsMode = Field("raw_logprobs", description="the default for the request field")
+    return_sampling_mask: bool = Field(
+        False, description="the default for the request field, where a mask can be given"
+    )
+    enable_return_routed_experts: bool = Field(False, description="the default for the field return_routed_experts")
 
     tokenizer: str | None = Field(None, description="a hub name or a folder, for a checkpoint saved without one")
     chat_template: str | None = Field(None, description="a Jinja file, or the template itself")

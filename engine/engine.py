@@ -296,6 +296,7 @@ class Engine:
         started = start(settings, folder, self._backend_factory, self._group)
         self._runner, self._served, capacity, speculation, self._drafter = started
         self.weights, self.weight_count = self._served.id, self._runner.model.spec.weight_count * self._group.size
+        self.shape = self._runner.model.shape
         self.vocab_size, self.max_model_len = capacity.vocab_size, capacity.max_model_len
         self._scheduler = Scheduler(
             capacity,

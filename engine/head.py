@@ -12,6 +12,7 @@ from torch import Tensor
 
 from logitd.engine.backends.base import Backend
 from logitd.engine.backends.layers import History
+from logitd.engine.backends.low_rank import AdapterRows
 from logitd.engine.models.decoder import Decoder
 from logitd.engine.packed_calls import Columns, PackedCalls
 from logitd.engine.scores import ScoreRows, ScoreSpec
@@ -36,6 +37,10 @@ class Head:
         self._logits = backend.empty(self.chunk_rows, model.vocab_size)
         self._edited = backend.empty(self.chunk_rows, model.vocab_size)  # For when the raw ones are to be reported.
 
+    @property
+    def scratch(self) -> list[Tensor]:
+        return [self._logits, self._edited]
+
     def attach(self, hidden_cache: Tensor, history: History) -> None:
         """Read these from now on."""
         self._hidden_cache, self._history = hidden_cache, history
@@ -44,16 +49,20 @@ class Head:
     def forget_captures(self) -> None:
         self._captured = PackedCalls(self._backend)
 
-    def launch(self, parts: list[HeadRows]) -> tuple[StepResult, list[Collector]]:
-        """The result is valid once the collectors have run."""
+    def launch(
+        self, parts: list[HeadRows], adapters_of: Callable[[Ints], AdapterRows | None] | None = None
+    ) -> tuple[StepResult, list[Collector]]:
+        """The result is valid once the collectors have run. `adapters_of` slots is for when the head has adapters."""
         backend, results = self._backend, list(map(_empty_result, parts))
         collectors: list[Collector] = []
         for pieces in _chunks([len(part.slots) for part in parts], self.chunk_rows):
             index, rows = pieces[0]
-            if len(pieces) == 1 and (read := self._replay(parts[index], rows)):
+            slots = np.concatenate([parts[index].slots[rows] for index, rows in pieces])
+            adapted = adapters_of(slots) if adapters_of else None
+            if len(pieces) == 1 and not adapted and (read := self._replay(parts[index], rows)):
                 collectors.append(partial(_collect, parts[index], results[index], rows, read))
                 continue
-            logits = self._project(backend.upload(np.concatenate([parts[index].slots[rows] for index, rows in pieces])))
+            logits = self._project(backend.upload(slots), adapted)
             for index, rows in pieces:
                 part, count = parts[index], rows.stop - rows.start
                 inputs = {name: backend.upload(column) for name, column in _columns(part, rows).items()}
@@ -81,8 +90,8 @@ class Head:
             min(bucket, self.chunk_rows),
         )
 
-    def _project(self, slots: Tensor) -> Tensor:
-        self._model.project(self._hidden_cache.index_select(0, slots), logits := self._logits[: len(slots)])
+    def _project(self, slots: Tensor, adapted: AdapterRows | None = None) -> Tensor:
+        self._model.project(self._hidden_cache.index_select(0, slots), logits := self._logits[: len(slots)], adapted)
         return logits
 
     def _run(self, logits: Tensor, inputs: Tensors, spec: ScoreSpec | None, edits: list[RowEdits]) -> Tensors:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from logitd.engine import slot_values
 from logitd.engine.backends.base import Backend
 from logitd.engine.backends.layers import Attention, Batch, History
 from logitd.engine.backends.low_rank import AdapterRows, sort_rows
@@ -48,7 +49,7 @@ class Runner:
         self._seats, self._max_rows = seats, max_rows
         self.allocate(Room(0))
         # The back end chooses the caches' form, so it is read from the padding slot.
-        self.slot_bytes = sum(cache.nbytes for cache in (*set(self._caches), self._hidden_cache))
+        self.slot_bytes = sum(cache.nbytes for cache in (*set(self._caches), self._hidden_cache, self._route_cache))
 
     @property
     def repeated_rows(self) -> int:
@@ -68,6 +69,7 @@ class Runner:
         self._slot_adapters = np.zeros(slots + 1, np.int32)
         self._caches = backend.new_caches(slots + 1, model.attention, windowed=room.berths and room.berths + 1)
         self._hidden_cache = backend.empty(slots + 1, model.hidden_size, dtype=backend.activation_dtype)
+        self._route_cache = backend.empty(slots + 1, model.routes[:, 0].numel(), dtype=torch.int16)
         longest = min(model.max_model_len, max(slots, self._max_rows))  # No sequence outgrows the cache.
         self._slot_table = backend.empty(self._seats, longest, dtype=torch.int32)
         self._tokens = backend.empty(slots + 1, dtype=torch.int32).zero_()  # Only the device knows the last draws.
@@ -102,7 +104,7 @@ class Runner:
             self._stash = Stash(weights) if keep else None
             self._replays.clear()
             self.head.forget_captures()
-            self._regain_weights = self.backend.release(weights + scratch)
+            self._regain_weights = self.backend.release(weights + scratch + self.head.scratch)
         elif not keep:
             self._stash = None
 
@@ -124,13 +126,18 @@ class Runner:
         self._slot_adapters[step.rows.slots] = step.adapters
         if len(step.rows.slots):
             self._forward(step)
-        result, collectors = self.head.launch(step.head)
+        caches = {"hidden": self._hidden_cache, "experts": self._route_cache}
+        parts, completions = slot_values.fetch(self.backend, step.head, caches)
+        has_adapters = self.model.spec.head in self.model.adapters.layers
+        result, collectors = self.head.launch(parts, self._adapted if has_adapters else None)
         wait = self.backend.fence()
 
         def collect() -> StepResult:
             wait()
             for collector in collectors:
                 collector()
+            for index, complete in completions.items():
+                result[index] = complete(result[index])
             return result
 
         return collect
@@ -154,7 +161,7 @@ class Runner:
         return AdapterRows(packed[: len(slots)], packed[len(slots) :].view(-1, 3))
 
     def _cache_tensors(self) -> list[Tensor]:
-        return [*self._caches, self._hidden_cache, self._slot_table]
+        return [*self._caches, self._hidden_cache, self._route_cache, self._slot_table]
 
     def _enter_slots(self, step: Step) -> None:
         self._enter(self._slot_table, Places(*map(np.concatenate, zip(step.reused, step.rows, strict=True))))
@@ -181,6 +188,8 @@ class Runner:
             self._replays[key]()
         slots = inputs[SLOT, :rows]
         self._hidden_cache[slots], self._tokens[slots] = self.model.hidden[:rows], inputs[TOKEN, :rows]
+        if self.model.expert_layers:
+            self._route_cache[slots] = self.model.routes[:, :rows].transpose(0, 1).flatten(1).short()
 
     def _fill_in_tokens(self, step: Step, inputs: Tensor) -> None:
         if decoding := step.decode_rows:

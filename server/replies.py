@@ -116,6 +116,7 @@ class ChoicesReply(GenerationReply):
         super().__init__(generation, body, params, table)
         self.head["object"] = self.chunk_name if body.stream else self.object_name
         self._options = body.stream_options
+        self._replays = generation.reporting.replay.spec is not generation.reporting.generated
         self._tokens = 0
         self._unfinished = generation.n_choices
 
@@ -154,6 +155,8 @@ class ChoicesReply(GenerationReply):
 
     def _choice(self, output: CompletionOutput, **fields: object) -> Json:
         fields.update(index=output.index, finish_reason=output.finish_reason, stop_reason=output.stop_reason)
+        if self._replays:
+            fields |= self._writer.replay(output)
         if output.finish_reason and self._weights_seen > 1:
             fields["weight_versions"] = weight_versions(output)
         return fields

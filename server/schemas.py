@@ -82,6 +82,9 @@ class Choice(BaseModel):
     stop_reason: int | str | None
     token_ids: list[int] | None = None
     weight_versions: list[WeightVersion] | None = None
+    sampling_mask: Array | list[list[int]] | None = None
+    hidden_states: Array | None = None
+    routed_experts: str | None = Field(None, description="a .npy file in base64")
 
 
 class CompletionChoice(Choice):
@@ -232,6 +235,7 @@ class Score(Columns):
     probability: float
     is_greedy: bool
     loss_mask: Array | list[bool] | None = Field(default=None, description="of messages without continuations")
+    hidden_states: Array | None = None
     tokens: list[str] | None = None
 
 

@@ -186,12 +186,12 @@ class Backend(ABC):
         A stack needs `groups`. `out` then has a row for each product, and each row of `x` serves an equal run of them.
         """
 
+    @abstractmethod
     def low_rank(self, x: Tensor, layer: LowRank, bias: Tensor | None, rows: AdapterRows, out: Tensor) -> None:
         """Write each row's own float32 bias for `linear`: the matrix's, plus what the row's adapter adds.
 
         Where that is nothing, it is the bias itself or else minus zero, so that `linear` gives the base model's bits.
         """
-        raise NotImplementedError
 
     @abstractmethod
     def route(self, logits: Tensor, router: Router, chosen: Tensor, shares: Tensor) -> None:

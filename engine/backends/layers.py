@@ -57,7 +57,7 @@ class Linear:
     in_features: int
     gated: bool  # The matrix is `out_features` gate rows, then as many up rows; the result is activation(gate) * up.
     weight: Tensor
-    bias: Tensor | None  # float32
+    bias: Tensor | None  # float32. With adapters, it has a row for each row of x.
     form: Form | None = None  # Where `weight` holds low-bit codes.
     scales: Tensor | None = None  # Of those, unless the layout keeps them among the codes.
     count: int = 1  # Matrices in the stack. They share the first dimension of each tensor equally.

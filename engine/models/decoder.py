@@ -31,6 +31,7 @@ from logitd.engine.models.spec import (
     Spec,
     Sum,
 )
+from logitd.engine.scores import ModelShape
 
 FEWEST_ROWS = 16  # Every model can run this many rows and positions at once, whatever the settings.
 
@@ -57,6 +58,13 @@ class Decoder:
         self.indices = {heads: index for index, heads in enumerate(spec.all(Heads))}
         self._buffers: dict[tuple[object, ...], Tensor] = {}
         self.hidden = self.buffer("hidden", self.hidden_size, backend.activation_dtype)  # Where `forward` ends.
+
+        self.expert_layers = {block: index for index, block in enumerate(spec.all(Experts))}
+        picks, count = next(((one.routing.picks, one.routing.logits.outputs) for one in self.expert_layers), (0, 0))
+        self.shape = ModelShape(self.vocab_size, self.hidden_size, len(self.expert_layers), picks, count)
+        self.routes = backend.empty(
+            len(self.expert_layers), self.max_rows, picks, dtype=torch.int32
+        )  # The last pass's.
 
         ropes = dict.fromkeys(heads.rope for heads in self.indices if heads.rope)
         # What decides its bits, besides its config, its weights and the back end: transformers gave the frequencies.
@@ -291,7 +299,8 @@ class _Pass:
     def _experts(self, block: Experts, x: Tensor, out: Tensor, add: bool) -> None:
         routing = block.routing
         logits = self._product("logits", self._normed("routed", x, routing.norm), routing.logits)
-        chosen, shares = self._buffer("chosen", routing.picks, torch.int32), self._buffer("shares", routing.picks)
+        chosen = self._model.routes[self._model.expert_layers[block], : self._rows]
+        shares = self._buffer("shares", routing.picks)
         self._backend.route(logits, self._parameters.routers[routing], chosen, shares)
         groups = self._groups(chosen, block.up.count)
         inner = self._product("up", self._normed("routed", x, block.norm), block.up, self._operand, groups)

@@ -133,7 +133,7 @@ def _check_options(config: Mapping[str, Any]) -> None:
 
 def _adaptable_parts(spec: Spec) -> dict[str, Part]:
     """Not the tables, which no product reads, nor stacks of matrices, such as experts."""
-    tables = (spec.head, spec.embedding, spec.positions, spec.layer_embeddings and spec.layer_embeddings.table)
+    tables = (spec.embedding, spec.positions, spec.layer_embeddings and spec.layer_embeddings.table)
     plain = [matrix for matrix in spec.all(Matrix) if not (matrix.is_stack or matrix.recast)]
     return {part.name: part for matrix in plain if matrix not in tables for part in matrix.parts}
 

@@ -1,11 +1,16 @@
 """Every shape that logprobs take in a reply."""
 
+import io
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
+import numpy as np
+import pybase64
+
 from logitd.encoding.rows import Layout, PackedArray, RowList, TokenTable
 from logitd.engine.scores import ScoreRows
+from logitd.frontend.outputs import CompletionOutput
 
 Json = dict[str, Any]
 
@@ -64,6 +69,18 @@ class LogprobWriter:
         fields = f'"token":{_ID_AS_TOKEN},"token_id":$id,"logprob":$value'
         ranked = fields + ',"rank":$rank'
         return self._content(rows, ranked, fields if selected else ranked)
+
+    def replay(self, output: CompletionOutput) -> Json:
+        """A choice's fields for what a trainer replays. The mask and the experts are as vLLM writes them."""
+        fields: Json = {}
+        if (mask := output.sampling_mask) is not None:
+            fields["sampling_mask"] = PackedArray(mask) if self.packed else [row[row >= 0].tolist() for row in mask]
+        if output.hidden_states is not None:
+            fields["hidden_states"] = PackedArray(output.hidden_states)
+        if output.routed_experts is not None:
+            np.save(file := io.BytesIO(), output.routed_experts)
+            fields["routed_experts"] = pybase64.b64encode_as_string(file.getbuffer())
+        return fields
 
     def tokens(self, rows: ScoreRows) -> RowList:
         return RowList(self.table, _layout(self._token(), blank=None), rows)

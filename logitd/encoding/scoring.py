@@ -37,6 +37,8 @@ def score_reply(scoring: Scoring, table: TokenTable) -> Json:
             fields["tokens"] = writer.tokens(continuation.rows)
         if (mask := continuation.loss_mask) is not None:
             fields["loss_mask"] = PackedArray(mask) if params.packed else mask.tolist()
+        if continuation.hidden_states is not None:
+            fields["hidden_states"] = PackedArray(continuation.hidden_states)
         return fields
 
     items = [

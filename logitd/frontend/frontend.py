@@ -19,6 +19,7 @@ from logitd.frontend.limits import Limits, check_logprobs_enabled
 from logitd.frontend.model_defaults import end_token_ids, sampling_defaults
 from logitd.frontend.model_names import ModelNames
 from logitd.frontend.params import ChatOptions, GenerationParams
+from logitd.frontend.replay import hidden_width
 from logitd.frontend.reporting import Reporting, count_spec
 from logitd.frontend.score_inputs import ScoreInputs
 from logitd.frontend.score_params import ScoreParams
@@ -112,6 +113,7 @@ class Frontend:
             check_logprobs_enabled("continuations", self.config)
         spec = count_spec(params.top_logprobs or 0, "top_logprobs", params.packed, self.config, self.engine.vocab_size)
         spec = replace(spec, entropy=params.return_entropy, temperature=params.temperature)
+        spec = replace(spec, hidden=hidden_width(params, self.config, self.engine.shape))
         adapter = self.models.adapter(params.model)
         items = ScoreInputs(params, spec, self.inputs, self.limits).items
         return Scoring(items, adapter, self._text_settings, params, self.tokenizer)
@@ -133,7 +135,7 @@ class Frontend:
         default_max_tokens = defaults.pop("max_tokens", default_max_tokens)
         params = params.model_copy(update=defaults) if defaults else params
         selected = self.inputs.id_set(params.logprob_token_ids, "logprob_token_ids")
-        reporting = Reporting(params, selected, self.config, self.tokenizer.token_strings)
+        reporting = Reporting(params, selected, self.config, self.tokenizer.token_strings, self.engine.shape)
         if params.min_tokens and rules.new_constraint:
             raise InvalidRequestError("min_tokens cannot be used with a grammar, which decides the end", "min_tokens")
         # A special token in a stop string has to be seen, though the text skips it.
@@ -151,7 +153,7 @@ class Frontend:
         request = Request(
             sequences,
             sampling,
-            reporting.generated,
+            reporting.replay.spec,
             reporting.selected_ids,
             self.models.adapter(params.model),
             params.cache_salt,
@@ -200,13 +202,16 @@ def _fan_out(
     sequences: list[SequenceInput] = []
     sources: list[Source] = []
     for prompt, budget in zip(batch, budgets, strict=True):
-        lead = echo = len(sequences)
+        lead = echo = routes = len(sequences)
         sequences.append(scored(prompt, reporting.prompt or reporting.echo, budget))
         sequences += [SequenceInput(prompt.ids, budget, sample) for sample in range(1, samples)]
         if reporting.echo and reporting.prompt not in (None, reporting.echo):
             echo = len(sequences)
             sequences.append(scored(prompt, reporting.echo, 0))
-        sources += [Source(prompt, lead + sample, lead, echo) for sample in range(samples)]
+        if reporting.replay.experts:
+            routes = len(sequences)
+            sequences.append(reporting.replay.prompt_sequence(prompt.ids))
+        sources += [Source(prompt, lead + sample, lead, echo, routes) for sample in range(samples)]
     return sequences, sources
 
 

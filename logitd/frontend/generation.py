@@ -3,9 +3,10 @@
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from logitd.engine.request import Request
-from logitd.engine.scores import ScoreRows, blank
+from logitd.engine.scores import ScoreRows, blank, fitted
 from logitd.engine.updates import Update
 from logitd.errors import AbortedError
 from logitd.frontend.job import Job, Prompt
@@ -23,6 +24,7 @@ class Source(NamedTuple):
     sequence: int
     lead: int  # The prompt's first sample, which has the rows of `prompt_logprobs`.
     echo: int  # That one too, unless the echoed rows differ from those.
+    routes: int  # That one too, unless the experts are asked for.
 
 
 class _Choice:
@@ -36,6 +38,7 @@ class _Choice:
         self.taken = 0  # Tokens.
         self.weight_versions: list[tuple[int, int]] = []
         self.held: list[Update] = []  # Tokens whose text a stop string may yet claim.
+        self.experts: list[NDArray[np.int32]] = []
 
 
 class Generation(Job):
@@ -84,7 +87,8 @@ class Generation(Job):
         """Samples open in order, which also means that the first one's prompt rows are there for the rest."""
         if index % self.params.n:
             return self._choices[index - 1].opened
-        return bool(self._unread[self._choices[index].source.echo])
+        source = self._choices[index].source
+        return bool(self._unread[source.echo] and self._unread[source.routes])
 
     def _read_choice(self, index: int) -> CompletionOutput:
         choice = self._choices[index]
@@ -96,8 +100,9 @@ class Generation(Job):
         text, offsets = choice.stream.finish(_ids(tokens), stopped_by) if reason else choice.stream.push(_ids(tokens))
         held = choice.held + tokens
         ready, choice.held = held[: len(offsets)], held[len(offsets) :]
-        spec = self.request.scores
-        rows = np.frombuffer(bytearray().join([update.row for update in ready]), spec.dtype) if spec else None
+        spec, shown = self.request.scores, self.reporting.generated
+        wide = np.frombuffer(bytearray().join([update.row for update in ready]), spec.dtype) if spec else None
+        rows = fitted(wide, shown) if shown and wide is not None else None
 
         first, choice.opened = not choice.opened, True
         if echo := choice.source.prompt.echo:
@@ -112,10 +117,23 @@ class Generation(Job):
         stop_reason = stopped_by if isinstance(stopped_by, str) or stopped_by in self._asked_stop_ids else None
         output = CompletionOutput(index, text, _ids(ready), logprobs, reason, stop_reason)
         output.weight_versions, output.first, output.text_offsets = choice.weight_versions[:], first, offsets
+        if spec is not shown and wide is not None:
+            self._add_replay(output, choice, wide)
         if choice.parser:
             output.text, output.reasoning, output.tool_calls = choice.parser.feed(text, final=bool(reason))
             output.finish_reason = reason and choice.parser.finish_reason(reason)
         return output
+
+    def _add_replay(self, output: CompletionOutput, choice: _Choice, rows: ScoreRows) -> None:
+        replay, source = self.reporting.replay, choice.source
+        output.hidden_states = rows["hidden"] if replay.hidden else None
+        output.sampling_mask = replay.sampling_mask(rows) if replay.mask else None
+        if replay.experts:
+            choice.experts.append(rows["experts"].copy())
+            if output.finish_reason and (of_prompt := self._openings[source.routes].prompt_rows) is not None:
+                output.routed_experts = replay.routed_experts(
+                    source.prompt.ids, [of_prompt["experts"], *choice.experts]
+                )
 
     def _note_versions(self, choice: _Choice, tokens: list[Update]) -> None:
         versions = choice.weight_versions

@@ -11,6 +11,7 @@ from logitd.engine.scores import ScoreRows
 from logitd.tokenization.chat.parsing import ToolCallDelta
 
 _JSON_FLOOR = -9999.0
+_REPLAY_FIELDS = ("sampling_mask", "hidden_states", "routed_experts")
 
 
 @dataclass
@@ -137,6 +138,13 @@ class CompletionOutput(_Record):
     weight_versions: list[tuple[int, int]] = field(default_factory=list)  # (first token index, version)
     first: bool = field(default=True, repr=False)  # Of this sample's outputs.
     text_offsets: list[int] = field(default_factory=list, repr=False)  # As `text` and `logprobs`, from any echo on.
+    # Where asked for: [tokens, ids] padded with -1; [tokens, hidden size]; and at the end [positions, layers, picks].
+    sampling_mask: NDArray[np.int32] | None = field(default=None, repr=False, compare=False)
+    hidden_states: NDArray[np.float32] | None = field(default=None, repr=False, compare=False)
+    routed_experts: NDArray[np.unsignedinteger] | None = field(default=None, repr=False, compare=False)
+
+    def _public_names(self) -> list[str]:
+        return [*super()._public_names(), *(name for name in _REPLAY_FIELDS if getattr(self, name) is not None)]
 
     @property
     def cumulative_logprob(self) -> float | None:
@@ -164,6 +172,7 @@ class Score(_Columns, _Record):
     probability: float  # Among the continuations of its item.
     is_greedy: bool
     loss_mask: NDArray[np.bool_] | None = None  # A conversation's: true on what the assistant wrote.
+    hidden_states: NDArray[np.float32] | None = None  # [tokens, hidden size] Each row predicts its token.
 
     @property
     def selected_logprobs(self) -> NDArray[np.float32] | None:
@@ -180,7 +189,7 @@ class Score(_Columns, _Record):
             "is_greedy",
             "tokens",
             *arrays,
-            *([] if self.loss_mask is None else ["loss_mask"]),
+            *(name for name in ("loss_mask", "hidden_states") if getattr(self, name) is not None),
         ]
 
 

@@ -29,6 +29,7 @@ class CommonOptions(RequestModel):
     logprobs_format: LogprobsFormat = "json"
     include_logprobs_decode_token: bool = True
     return_entropy: bool = False
+    return_hidden_states: bool = False
     priority: Priority = 0
     user: Text | None = None
 
@@ -91,6 +92,9 @@ class GenerationParams(CommonOptions):
     top_p_normalized_logprobs: bool = False
     logprob_token_ids: TokenIds | None = Field(default=None, description="reported in place of the best k")
     echo: bool = False
+    return_sampling_mask: bool | None = Field(default=None, description="the ids that each draw kept; needs top_k")
+    return_routed_experts: bool | None = None
+    routed_experts_prompt_start: Int = Field(default=0, ge=0, description="the first position to report")
 
     response_format: dict[str, Any] | None = None
     structured_outputs: dict[str, Any] | None = None

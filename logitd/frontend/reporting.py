@@ -5,10 +5,11 @@ from dataclasses import replace
 import numpy as np
 
 from logitd.engine.config import EngineConfig
-from logitd.engine.scores import ScoreRows, ScoreSpec
+from logitd.engine.scores import ModelShape, ScoreRows, ScoreSpec
 from logitd.frontend.limits import Limits, check_logprobs_enabled, resolve_count
 from logitd.frontend.outputs import Logprobs
 from logitd.frontend.params import GenerationParams
+from logitd.frontend.replay import Replay
 
 
 def count_spec(count: int, field: str, packed: bool, config: EngineConfig, vocab_size: int) -> ScoreSpec:
@@ -23,7 +24,9 @@ def width(spec: ScoreSpec | None) -> int:
 class Reporting:
     """The specs of the generated, echoed and prompt rows; each is None when not asked for."""
 
-    def __init__(self, params: GenerationParams, selected: list[int], config: EngineConfig, strings: list[str]) -> None:
+    def __init__(
+        self, params: GenerationParams, selected: list[int], config: EngineConfig, strings: list[str], shape: ModelShape
+    ) -> None:
         """`strings` has every id's."""
         self._params = params
         self._strings = strings if params.include_logprobs_decode_token else None
@@ -43,13 +46,14 @@ class Reporting:
             spec = replace(spec or ScoreSpec(), entropy=True)
         self.echo = spec if params.echo else None
         self.generated = spec and _in_mode(spec, params, config)
+        self.replay = Replay(params, self.generated, config, shape)
 
     def fit(self, lengths: list[int], budgets: list[int], limits: Limits) -> list[int]:
         """Hold prompts' token budgets to the entry limit."""
         params = self._params
         fixed = params.n * sum(lengths) * (width(self.prompt) + width(self.echo))
         limits.check_entries(fixed, params.packed, "prompt_logprobs" if self.prompt else self._field)
-        per_token = params.n * width(self.generated)
+        per_token = params.n * width(self.replay.spec)
         if per_token and params.token_budget() is None:
             room = (limits.entries(params.packed) - fixed) // (per_token * len(budgets))
             budgets = [min(budget, max(room, 1)) for budget in budgets]

@@ -5,8 +5,8 @@ from itertools import count, islice
 import numpy as np
 from numpy.typing import NDArray
 
-from logitd.engine.request import Request
-from logitd.engine.scores import ScoreRows
+from logitd.engine.request import Request, SequenceInput
+from logitd.engine.scores import ScoreRows, fitted
 from logitd.errors import AbortedError
 from logitd.frontend.job import Job, Prompt
 from logitd.frontend.outputs import Score, ScoreOutput
@@ -37,17 +37,24 @@ class Scoring(Job):
             if len(rows) < len(sequences):
                 raise AbortedError
             start, cached = sequences[0].score_from, sum(opening.cached_tokens for opening in openings)
-            outputs.append(ScoreOutput(start, self._scores(rows, start, loss_mask), cached))
+            outputs.append(ScoreOutput(start, self._scores(rows, sequences[0], loss_mask), cached))
         return outputs
 
-    def _scores(self, continuations: list[ScoreRows], start: int, loss_mask: NDArray[np.bool_] | None) -> list[Score]:
+    def _scores(
+        self, continuations: list[ScoreRows], first: SequenceInput, loss_mask: NDArray[np.bool_] | None
+    ) -> list[Score]:
+        start, spec = first.score_from, first.prompt_scores
+        assert spec
         counted = slice(0 if start else 1, None) if loss_mask is None else loss_mask
         sums = np.array([rows["logprob"][counted].astype(np.float64).sum() for rows in continuations])
         weights = np.exp(sums - sums.max())
         greedy = [bool((rows["rank"][counted] == 1).all()) for rows in continuations]
-        return [
-            Score(rows, self._strings, self.params.return_entropy, logprob, probability, is_greedy, loss_mask)
-            for rows, logprob, probability, is_greedy in zip(
-                continuations, sums.tolist(), (weights / weights.sum()).tolist(), greedy, strict=True
-            )
-        ]
+        scores = []
+        probabilities = (weights / weights.sum()).tolist()
+        for rows, logprob, probability, is_greedy in zip(
+            continuations, sums.tolist(), probabilities, greedy, strict=True
+        ):
+            hidden = rows["hidden"] if spec.hidden else None
+            rows = fitted(rows, spec.of_head)
+            scores.append(Score(rows, self._strings, spec.entropy, logprob, probability, is_greedy, loss_mask, hidden))
+        return scores

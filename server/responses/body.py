@@ -57,6 +57,9 @@ class ResponsesBody(OpenAIBody, GenerationParams, ChatOptions):
     n: Literal[1] = 1
     prompt_logprobs: None = None
     logprobs_format: Literal["json"] = "json"
+    return_hidden_states: Literal[False] = False
+    return_routed_experts: Literal[False] = False
+    return_sampling_mask: Literal[False] = False
 
     @model_validator(mode="after")
     def _refuse_unhonoured(self) -> Self:

@@ -67,6 +67,7 @@ def test_each_layout_of_matrices_equals_peft(family):
         {"r": 37, "use_rslora": True, "size": 0.02},
         {"target_modules": ["v_proj", "up_proj"], "layers_to_transform": [1]},
         {"rank_pattern": {"k_proj": 19, "layers.1.mlp.gate_proj": 2}, "alpha_pattern": {"^model.layers.0.*": 3}},
+        {"target_modules": ["lm_head", "o_proj"]},
     ],
 )
 def test_options_equal_peft_from_a_folder_and_from_memory(driver, config):
@@ -78,7 +79,14 @@ def test_options_equal_peft_from_a_folder_and_from_memory(driver, config):
 
 
 @INTERPRETER_WARNINGS
-@pytest.mark.parametrize(("factory", "dtype"), [(ReferenceBackend, "float32"), (tuned_backend, "bfloat16")])
+@pytest.mark.parametrize(
+    ("factory", "dtype"),
+    [
+        (ReferenceBackend, "float32"),
+        (tuned_backend, "bfloat16"),
+        pytest.param(cuda_backend, "float16", marks=pytest.mark.slow),
+    ],
+)
 def test_other_back_ends_equal_peft(factory, dtype):
     model, ids = small_llama(num_hidden_layers=1, mlp_bias=True), IDS[:19]
     adapted, device = peft_model(model, r=18, size=0.05), DEVICE if factory is cuda_backend else "cpu"
@@ -86,14 +94,14 @@ def test_other_back_ends_equal_peft(factory, dtype):
         load(driver, "a", adapted)
         both = driver.run_all(*({"prompt": ids, "prompt_scores": ScoreSpec(), "adapter": name} for name in ("a", None)))
     for outcome, reference in zip(both, (adapted, reference_model(str(model))), strict=True):
-        tolerance = 2e-4 if dtype == "float32" else 5e-3
+        tolerance = {"float32": 2e-4, "bfloat16": 5e-3, "float16": 2e-2}[dtype]
         np.testing.assert_allclose(outcome.prompt_rows["logprob"][1:], expected(reference, ids), atol=tolerance)
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma4_text", "qwen3_5_text"])
 def test_a_batch_of_many_adapters_has_the_bits_of_each_alone(family):
     model, rng = tiny_family(family), np.random.default_rng(1)
-    settings = [{"r": 3}, {"r": 20, "size": 0.02}, {"target_modules": ["down_proj"]}, {"target_modules": ["o_proj"]}]
+    settings = [{"r": 3}, {"r": 20, "size": 0.02}, {"target_modules": ["down_proj"]}, {"target_modules": ["lm_head"]}]
     adapters = {f"a{n}": peft_model(model, seed=n, **config) for n, config in enumerate(settings)}
     requests = [
         {"prompt": IDS[: rng.integers(2, 45)], "adapter": name, "max_tokens": 12, "seed": n, "samples": 1 + n % 2}

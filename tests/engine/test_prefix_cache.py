@@ -78,7 +78,7 @@ def test_scoring_a_long_prompt_never_holds_all_its_logits(monkeypatch):
     with Driver(tiny_model(), max_num_batched_tokens=4096) as driver:
         model, sizes = driver.engine._runner.model, []
         project = model.project
-        monkeypatch.setattr(model, "project", lambda hidden, out: (sizes.append(out.nbytes), project(hidden, out)))
+        monkeypatch.setattr(model, "project", lambda x, out, *rest: (sizes.append(out.nbytes), project(x, out, *rest)))
         tracemalloc.start()
         rows = driver.run(prompt=list(range(4000)), prompt_scores=ScoreSpec(k=5)).prompt_rows
         peak = tracemalloc.get_traced_memory()[1]

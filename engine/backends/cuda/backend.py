@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from logitd.engine.backends.base import Backend, Summary
-from logitd.engine.backends.cuda import attention, delta, experts, rotary, rowwise, sampling, summary
+from logitd.engine.backends.cuda import attention, delta, experts, low_rank, rotary, rowwise, sampling, summary
 from logitd.engine.backends.cuda.card import describe
 from logitd.engine.backends.cuda.check import check_kernels
 from logitd.engine.backends.cuda.graphs import Graphs
@@ -21,6 +21,7 @@ from logitd.engine.backends.cuda.penalties import penalize
 from logitd.engine.backends.cuda.tiles import Product
 from logitd.engine.backends.cuda.tuning import TileChooser
 from logitd.engine.backends.layers import Attention, Batch, Delta, Groups, History, Linear, Norm, Router, Walk
+from logitd.engine.backends.low_rank import AdapterRows, LowRank
 from logitd.engine.sizes import round_up
 from logitd.engine.step import Controls, Penalties
 
@@ -32,6 +33,7 @@ class CudaBackend(Backend):
     """On the device "cpu" it runs the same kernels under TRITON_INTERPRET=1, for tests."""
 
     overlap = captures_head = True
+    adapter_tile_rows = low_rank.TILE_ROWS
     free_rows = 64  # No matmul tile has fewer.
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
@@ -54,6 +56,13 @@ class CudaBackend(Backend):
     def arithmetic(self) -> tuple[object, ...]:
         return *super().arithmetic, self.card.name, triton.__version__, torch.__version__
 
+    def release(self, tensors: list[Tensor]) -> Callable[[], object]:
+        regain, self._head_scratch = super().release(tensors), None
+        if not self.card.interpreted:
+            self._graphs = Graphs()  # The old pool goes with its last graph.
+            torch.cuda.empty_cache()
+        return regain
+
     def embed(self, table: Linear, token_ids: Tensor, out: Tensor) -> None:
         out.copy_(table.rows(token_ids))
 
@@ -68,6 +77,9 @@ class CudaBackend(Backend):
     ) -> None:
         product = Product(x, layer, out, accumulate, groups)
         matmul(product, self.tiles.choose(product), self.card)
+
+    def low_rank(self, x: Tensor, layer: LowRank, bias: Tensor | None, rows: AdapterRows, out: Tensor) -> None:
+        low_rank.low_rank(x, layer, bias, rows, out)
 
     def route(self, logits: Tensor, router: Router, chosen: Tensor, shares: Tensor) -> None:
         experts.route(logits, router, chosen, shares)

@@ -20,6 +20,7 @@ from logitd.engine.backends.cuda.card import Card
 from logitd.engine.backends.cuda.codes import expanded
 from logitd.engine.backends.cuda.rowwise import write
 from logitd.engine.backends.cuda.tiles import Product, Tile, depth_span
+from logitd.engine.backends.low_rank import bias_stride
 from logitd.engine.sizes import ceildiv
 
 
@@ -35,10 +36,12 @@ def _place(tile: tl.tensor, row_tiles: tl.tensor, column_tiles: tl.tensor) -> tu
 def _finish(
     total: tl.tensor,
     bias: tl.tensor | None,
+    bias_row: tl.tensor,
     weight_row: tl.tensor,
     scale: tl.tensor,
     target: tl.tensor,
     real: tl.tensor,
+    BIAS_STRIDE: tl.constexpr,
     SCALED: tl.constexpr,
     ACTIVATION: tl.constexpr,
     LIMIT: tl.constexpr,
@@ -48,7 +51,9 @@ def _finish(
     ATOMIC: tl.constexpr,
 ) -> None:
     """A gated tile alternates gate and up columns, which leaves each pair in one thread's registers."""
-    if bias is not None:
+    if BIAS_STRIDE:
+        total += tl.load(bias + bias_row.to(tl.int64) * BIAS_STRIDE + weight_row[None, :])
+    elif bias is not None:
         total += tl.load(bias + weight_row)[None, :]
     if SCALED:
         total *= scale
@@ -85,6 +90,7 @@ def _matmul(
     FORM: tl.constexpr,
     BITS: tl.constexpr,
     GROUP: tl.constexpr,
+    BIAS_STRIDE: tl.constexpr,
     SCALED: tl.constexpr,
     ACTIVATION: tl.constexpr,
     LIMIT: tl.constexpr,
@@ -171,7 +177,21 @@ def _matmul(
         feature = first_feature + tl.arange(0, FEATURES)[None, :]
         target, real = out + row[:, None].to(tl.int64) * out_stride + feature, real_row & (feature < out_features)
         _finish(
-            total, bias, weight_row, scale, target, real, SCALED, ACTIVATION, LIMIT, SLOPE, GATED, ACCUMULATE, ATOMIC
+            total,
+            bias,
+            tl.minimum(row[:, None], rows - 1),
+            weight_row,
+            scale,
+            target,
+            real,
+            BIAS_STRIDE,
+            SCALED,
+            ACTIVATION,
+            LIMIT,
+            SLOPE,
+            GATED,
+            ACCUMULATE,
+            ATOMIC,
         )
 
 
@@ -186,6 +206,7 @@ def _persistent_matmul(
     in_features: tl.int32,
     out_stride: tl.int32,
     scale: tl.float32,
+    BIAS_STRIDE: tl.constexpr,
     SCALED: tl.constexpr,
     ACTIVATION: tl.constexpr,
     LIMIT: tl.constexpr,
@@ -225,10 +246,12 @@ def _persistent_matmul(
             _finish(
                 halves[half],
                 bias,
+                tl.minimum(row, rows - 1),
                 weight_row,
                 scale,
                 target,
                 real,
+                BIAS_STRIDE,
                 SCALED,
                 ACTIVATION,
                 LIMIT,
@@ -253,6 +276,7 @@ def matmul(product: Product, tile: Tile, card: Card) -> None:
         "in_features": layer.in_features,
         "out_stride": out.stride(0),
         "scale": float(layer.scale),
+        "BIAS_STRIDE": bias_stride(layer.bias),
         "SCALED": layer.scale != 1,
         "ACTIVATION": layer.activation.kind,
         "LIMIT": float(layer.activation.limit),

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from logitd.engine.backends.cuda.card import Card
 from logitd.engine.backends.layers import Groups, Linear
+from logitd.engine.backends.low_rank import bias_stride
 from logitd.engine.sizes import ceildiv, round_up
 
 _NARROW = 2048  # Columns. So few leave half of a large card idle in a decode step.
@@ -30,7 +31,7 @@ class Product(NamedTuple):
         layer = self.layer
         shape = (*layer.weight.shape, layer.in_features, layer.count, layer.whole_outputs, layer.form)
         ending = (layer.gated, layer.bias is None, layer.activation, layer.scale, self.accumulate, self.out.dtype)
-        return *shape, *ending, self.x.stride(0), self.out.stride(0)
+        return *shape, *ending, bias_stride(layer.bias), self.x.stride(0), self.out.stride(0)
 
     @property
     def columns(self) -> int:

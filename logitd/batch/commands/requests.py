@@ -38,6 +38,8 @@ class Requests(Command):
         if isinstance(row.values.get("id"), list | dict):
             raise InvalidRequestError("id must be a text or a number", "id")
         request = self._defaults | {k: value for k, value in row.values.items() if k != "id" and value is not None}
+        if self._flat and request.get(field := "return_hidden_states"):
+            raise InvalidRequestError(f"{field} needs an output in JSON Lines", field)
         return Work([(models[0].score if self._flat else models[0].reply)(request)], next)
 
     def identity(self, models: Sequence[Model]) -> object:

@@ -12,6 +12,7 @@ import sys
 from tempfile import NamedTemporaryFile
 from types import SimpleNamespace
 
+import numpy as np
 import torch
 import triton
 from transformers import AutoConfig
@@ -23,10 +24,13 @@ from logitd.engine.backends.cuda.backend import CudaBackend
 from logitd.engine.backends.cuda.card import Card
 from logitd.engine.backends.cuda.tuning import TileChooser
 from logitd.engine.backends.layers import Batch, History
+from logitd.engine.backends.low_rank import AdapterRows
 from logitd.engine.backends.quantization import FLOAT4, FLOAT8, INT4, INT8
 from logitd.engine.key_offsets import with_key_offsets
 from logitd.engine.models.decoder import Decoder
 from logitd.engine.models.families import describe
+from logitd.engine.models.peft import Pair
+from logitd.engine.models.spec import Matrix
 from logitd.engine.step import Controls, Penalties
 
 CARDS = {
@@ -46,11 +50,12 @@ _FAMILIES = {
     "qwen3_next": {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]},
 }
 _QWEN = QWEN_06B | {"num_hidden_layers": 1}
-# Each is a config, its weights' form and their type.
+# Each is a config, its weights' form, their type, and the rank of any adapter.
 MODELS = {
     "qwen": [(_QWEN, None, torch.bfloat16)],
     "llama": [(LLAMA_8B | {"num_hidden_layers": 1}, None, torch.bfloat16)],
     "float32": [(_QWEN, None, torch.float32)],
+    "adapters": [(_QWEN, None, torch.bfloat16, 24)],
     "forms": [(_QWEN, form, torch.bfloat16) for form in (INT8, FLOAT8, INT4, FLOAT4)],
     "families": [
         ({"model_type": name, "num_hidden_layers": 1} | config, None, torch.bfloat16)
@@ -65,7 +70,14 @@ def step(backend, model, rows, tiles, slots, k):
     table = backend.empty(4, model.max_model_len, dtype=torch.int32)
     caches = backend.new_caches(slots, model.attention)
     batch, layers = Batch(*columns[:4], *columns[4:, :tiles], table), with_key_offsets(model.attention, backend)
-    model.forward(*columns[:2], lambda index, qkv, out: backend.attend(qkv, layers[index], caches[index], batch, out))
+    adapted = AdapterRows(
+        backend.empty(rows, dtype=torch.int32), backend.empty(4 * rows, dtype=torch.int32)[rows:].view(-1, 3)
+    )
+
+    def attend(index, qkv, out):
+        backend.attend(qkv, layers[index], caches[index], batch, out)
+
+    model.forward(*columns[:2], attend, None, adapted)
     logits = backend.empty(rows, model.vocab_size)
     model.project(model.hidden[:rows], logits)
     settings = backend.empty(3, rows)
@@ -74,6 +86,13 @@ def step(backend, model, rows, tiles, slots, k):
     penalties = Penalties(uniform, uniform, settings[1], columns[1], columns[2])
     backend.penalize(logits, columns[3], penalties, History(columns[0], table))
     backend.summarize(logits, columns[3], k)
+
+
+def load_adapter(model, rank):
+    model.backend.upload = lambda array: torch.from_numpy(array).to("meta")
+    parts = [part for matrix in model.spec.all(Matrix) for part in matrix.parts if ".layers." in part.name]
+    pairs = {part.name: Pair(np.zeros((rank, part.inputs)), np.zeros((part.outputs, rank)), 1.0) for part in parts}
+    model.adapters.load(1, pairs)
 
 
 def compile_for(card, models):
@@ -93,11 +112,13 @@ def compile_for(card, models):
         )
     )
     late = set()
-    for config, quantization, dtype in models:
+    for config, quantization, dtype, *ranks in models:
         backend = CudaBackend(torch.device("meta"), dtype)
         backend.card, backend.tiles, backend.quantization = card, TileChooser(card), quantization
         backend.tiles.drop = fail
         model = Decoder(describe(AutoConfig.for_model(**config), "it"), backend, max_model_len=4096, max_rows=8192)
+        for rank in ranks:
+            load_adapter(model, rank)
         step(backend, model, rows=8192, tiles=512, slots=1, k=0)
         at_start = set(kernels)
         for rows in (1, 2, 16, 63, 65, 129, 256, 1000, 4097):

@@ -12,7 +12,7 @@ pytest.importorskip("triton")
 
 OLDEST_TRITON = Path(sys.prefix, "triton-oldest")  # `make test` installs it.
 DENSE = {"_matmul", "_norm", "_place", "_plan", "_attend", "_fold_spans", "_summarize", "_sample", "_penalize"}
-OTHERS = {"_multiply", "_route", "_group", "_mix", "_convolve", "_recur"}
+OTHERS = {"families": {"_multiply", "_route", "_group", "_mix", "_convolve", "_recur"}, "adapters": {"_down", "_up"}}
 INSTRUCTIONS = {80: "mma k16", 89: "mma k16", 90: "wgmma k16", 100: "tcgen05 f16"}
 QUICK = [("installed", "qwen", 89), ("installed", "qwen", 90), ("oldest", "qwen", 90)]
 SWEEP = [
@@ -20,6 +20,7 @@ SWEEP = [
     *(("oldest", "qwen", capability) for capability in (80, 89, 100)),
     *(("installed", models, capability) for models in ("llama", "float32") for capability in INSTRUCTIONS),
     *(("installed", models, capability) for models in ("forms", "families") for capability in (89, 90)),
+    ("oldest", "adapters", 90),
 ]
 CASES = [*QUICK, *(pytest.param(case, marks=pytest.mark.slow) for case in SWEEP)]
 
@@ -43,7 +44,7 @@ def kernels(case):
 
 
 def test_every_kernel_compiles_at_the_first_step_and_within_shared_memory(case, kernels):
-    assert {kernel["name"] for kernel in kernels} >= DENSE | (OTHERS if case[1] == "families" else set())
+    assert {kernel["name"] for kernel in kernels} >= DENSE | OTHERS.get(case[1], set())
     assert [kernel for kernel in kernels if kernel["spare_shared_bytes"] < 0 or kernel["late"]] == []
 
 
