@@ -13,6 +13,7 @@ from logitd.engine.models.spec import Matrix
 from logitd.engine.models.splitting import split
 from logitd.engine.request import Sampling
 from logitd.engine.runner import Runner
+from logitd.engine.scores import ScoreSpec
 from logitd.errors import InvalidRequestError, StartupError, UnavailableError
 from tests.support.adapters import peft_model
 from tests.support.comparison import greedy, random_prompts
@@ -89,6 +90,14 @@ def test_windowed_layers_with_a_cache_of_their_own():
         with Driver(model, tensor_parallel_size=size, **tight) as driver:
             found.append([driver.run(**greedy(ids)).bits for ids in (prompt, [*prompt[:90], 7])])
     assert found[0] == found[1] and found[0][0][-1] == "length"
+
+
+def test_hidden_states_and_routed_experts_are_reported_whole():
+    model, found = tiny_family("qwen3_moe"), []
+    for size in (1, 2):
+        with Driver(model, tensor_parallel_size=size, **SMALL) as driver:
+            found.append(driver.run(**greedy([5, 6, 7]) | {"scores": ScoreSpec(hidden=64, experts=3)}).rows)
+    assert found[0].tobytes() == found[1].tobytes() and found[0]["hidden"].any() and found[0]["experts"].any()
 
 
 def test_another_size_is_refused_with_those_that_work():
