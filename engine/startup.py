@@ -183,7 +183,10 @@ def _draft_runner(settings: EngineConfig, served: Runner, seats: int, rows: int)
     if settings.speculative_model in ("ngram", "none"):
         return None
     name, longest = settings.speculative_model, served.model.max_model_len
-    folder = locate(name, None, weights=settings.load_format != "dummy")
+    try:
+        folder = locate(name, None, weights=settings.load_format != "dummy")
+    except StartupError as error:
+        raise StartupError(f"--speculative-model takes ngram, none or a model. {error}") from error
     spec = describe(read_config(folder, name), name)
     if (limit := spec.max_positions) < longest:
         raise StartupError(f"The draft model {name} has only {limit} positions. Lower --max-model-len to that.")

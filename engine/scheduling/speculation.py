@@ -81,7 +81,7 @@ class Guesser:
     ) -> dict[Sequence, Draft]:
         """Guess for decoding sequences in a step that has `rows` already, in up to `room` more rows and slots."""
         self.hopeful = False
-        if rows > 2 * self._free_rows:
+        if rows >= 2 * self._free_rows:
             return {}
         seats = {sequence: sequence.seat for sequence in sequences if sequence.seat}
         # What a row for each sequence adds to the step's time.

@@ -195,6 +195,7 @@ class CpuBackend(Backend):
             blocks=blocks,
             order=order,
             panels=panel_count,
+            workers=self._cores,
             panel_size=panel_size,
             block_rows=block_rows,
             biased=layer.bias is not None,

@@ -6,9 +6,19 @@ from logitd.engine.backends.cpu.lowering import LANES, inlined
 from logitd.engine.backends.cpu.panels import column_units
 from logitd.engine.backends.cpu.products import multiply_panel, round_row
 from logitd.engine.backends.cpu.tiles import PANEL
-from logitd.engine.backends.cpu.vectors import Pointer, Vector, load, load_part, prefetch, splat, store_part
+from logitd.engine.backends.cpu.vectors import (
+    Pointer,
+    Vector,
+    load,
+    load_part,
+    prefetch,
+    prefetch_to_write,
+    splat,
+    store_part,
+)
 
 ROWS_PER_TASK = 8  # Of the kernels that work row by row.
+_FEW_ROWS = 32  # Up to here, a task is so short that waiting for the other cores' cache lines shows.
 
 
 def round_inputs(
@@ -33,6 +43,7 @@ def linear(
     block_steps: int,
     width: int,
     panels: int,
+    workers: int,
     panel_size: int,
     block_rows: int,
     biased: int,
@@ -64,6 +75,13 @@ def linear(
     following = matrix + onward * panel_size
     for column in range(0, PANEL, LANES):
         prefetch(column_units(following, steps) + column)
+    if count <= _FEW_ROWS:
+        is_workers_first = (panel * workers + workers - 1) % panels < workers
+        for index in range(0, count * stride if is_workers_first else 0, LANES):
+            prefetch(x + (first * stride + index))
+        for row in range(first, first + count):
+            for column in range(0, columns, LANES):
+                prefetch_to_write(out + ((order[row] if grouped else row) * width + panel * columns + column))
     multiply_panel(sums, x + first * stride, count, stride, matrix, following, steps, block_steps)
 
     for row in range(first, first + count):

@@ -108,11 +108,10 @@ def emit_fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
     return call(builder, "llvm.fma.v16f32", FLOATS, a, b, c) if HAS_FMA else builder.fadd(builder.fmul(a, b), c)
 
 
-def emit_prefetch(builder: Any, pointer: Any) -> None:
-    """For reading, into the second-level cache. The address need not be valid."""
-    call(
-        builder, "llvm.prefetch.p0", ir.VoidType(), builder.bitcast(pointer, cgutils.voidptr_t), I32(0), I32(2), I32(1)
-    )
+def emit_prefetch(builder: Any, pointer: Any, *, to_write: bool = False) -> None:
+    """Into the second-level cache. The address need not be valid."""
+    address = builder.bitcast(pointer, cgutils.voidptr_t)
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(int(to_write)), I32(2), I32(1))
 
 
 @type_callable(operator.add)

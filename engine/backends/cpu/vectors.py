@@ -67,6 +67,12 @@ def prefetch(builder: Any, pointer: Any) -> None:
     emit_prefetch(builder, pointer[0])
 
 
+@primitive(types.void)
+def prefetch_to_write(builder: Any, pointer: Any) -> None:
+    """This also takes the line from any other core that has read it, which can be as slow as memory."""
+    emit_prefetch(builder, pointer[0], to_write=True)
+
+
 @primitive(floats)
 def splat(builder: Any, number: Any) -> Any:
     return as_floats(builder, number)

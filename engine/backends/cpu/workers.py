@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 
 from logitd.engine.backends.cpu.lowering import I64, IS_X86, call, inlined, primitive, shared
 from logitd.engine.backends.cpu.operations import FIELDS, TASKS, Operation, compiler, invoke
-from logitd.engine.backends.cpu.vectors import Pointer
+from logitd.engine.backends.cpu.vectors import Pointer, prefetch, prefetch_to_write
 from logitd.engine.sizes import round_up
 
 _LINE = 8  # int64s in a cache line: each counter has its own.
@@ -125,6 +125,9 @@ def _work(run: Pointer, worker: int) -> None:
     for index in range(run[_OPERATIONS]):
         operation, counters = _at(run[_TABLE]) + index * FIELDS, run + (1 + index * (workers + 1)) * _LINE
         tasks, finished = operation[TASKS], 0
+        prefetch_to_write(counters + (workers + 1 + worker) * _LINE)  # These are for the next operation.
+        for field in range(FIELDS, 2 * FIELDS + _LINE, _LINE):
+            prefetch(operation + field)
         for turn in range(workers):
             owner = (worker + turn) % workers
             first, end, taken = tasks * owner // workers, tasks * (owner + 1) // workers, counters + owner * _LINE
