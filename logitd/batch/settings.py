@@ -61,7 +61,7 @@ class ClassifySettings(FileSettings):
     default_name = ".classified.jsonl"
 
     template: str = Field(description="the prompt, with {name} for a column's value, and {{ and }} for braces")
-    labels: tuple[str, ...] = Field(min_length=2, description="each as it would follow the prompt, with any space")
+    labels: tuple[str, ...] = Field(description="two or more, each as it would follow the prompt, with any space")
     chat: bool = Field(default=False, description="make the prompt a user's turn; the labels start the reply")
     system: str | None = Field(default=None, description="a system message before that turn; implies --chat")
     chat_template_kwargs: Json[dict[str, Any]] | None = Field(default=None, description="a JSON object")

@@ -22,7 +22,7 @@ from logitd.server.failures import HttpError
 from logitd.server.settings import MIB, ServerSettings
 from logitd.settings import split_settings
 
-_INPUT_FIELDS = ("prompt_token_ids", "token_ids", "prompt", "messages", "context", "items", "continuations")
+_INPUT_FIELDS = ("prompt_token_ids", "token_ids", "prompt", "messages", "input", "context", "items", "continuations")
 _SCOPE_KEYS = ("type", "http_version", "method", "scheme", "path", "root_path", "query_string", "headers")
 
 

@@ -81,7 +81,8 @@ def test_classify_in_a_chat_turn(run):
     [
         (["classify", "--template", "Mood:", "--labels", "a", "b"], "names no column"),
         (["classify", "--template", "{text}", "--labels", " a", "a"], "must differ"),
-        (["classify", "--template", "{text}", "--labels", "a"], "--labels"),
+        (["classify", "--template", "{text}", "--labels", "a,b"], "with spaces between"),
+        (["classify", "--template", "{text} {titel}", "--labels", "a", "b"], "column named 'titel', but"),
         (["classify", "--template", "{text}" + LONG, "--labels", "a", "b"], "context length"),
         (["perplexity", "--stride", CONTEXT + 1], "--stride is above the context of 48"),
         (["score", "--top-logprobs", 999], "top_logprobs is 999"),

@@ -69,13 +69,14 @@ def test_parquet_columns_keep_their_types(run, tmp_path):
     ]
 
 
-def test_only_csv_guards_formulas(run):
+def test_only_csv_guards_formulas(run, tmp_path):
     risky, safe = ["=1+1", "+cmd", "-2+3", "@SUM(A1)", "\t=1", " =1"], ["-5", "+1.5e3", "007", "a=b", "'x"]
     rows = [{"text": "a cat", "=note": note} for note in risky + safe]
     for name in ("out.csv", "out.tsv"):
         written = run("perplexity", rows, output=name)
         assert [row["'=note"] for row in written] == [f"'{note}" for note in risky] + safe
         assert float(written[0]["logprob"]) < 0
+        assert [row["=note"] for row in run("perplexity", tmp_path / name)] == risky + safe
     for name in ("out.jsonl", "out.parquet"):
         assert [row["=note"] for row in run("perplexity", rows, output=name)] == risky + safe
 

@@ -1,5 +1,6 @@
 """`logitd classify`: each label's probability after a prompt that is made from the row."""
 
+import logging
 import math
 import re
 from collections.abc import Iterator, Sequence
@@ -14,6 +15,8 @@ from logitd.batch.records import Row, Types, Values
 from logitd.batch.settings import ClassifySettings
 from logitd.errors import InvalidRequestError, StartupError
 
+logger = logging.getLogger(__name__)
+
 _PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)")
 
@@ -24,6 +27,8 @@ class Classify(Command):
     def __init__(self, settings: ClassifySettings) -> None:
         self._settings = settings
         self._names = [label.strip() for label in settings.labels]
+        if len(self._names) < 2:
+            raise StartupError("--labels takes two or more, with spaces between them: --labels ' good' ' bad'")
         if "" in self._names or len(set(self._names)) < len(self._names):
             raise StartupError("--labels must not be blank, and must differ in more than their outer spaces")
         self._columns = tuple(dict.fromkeys(filter(None, _PLACEHOLDER.findall(settings.template))))
@@ -32,6 +37,10 @@ class Classify(Command):
         self._chat = settings.chat or settings.system is not None
         if settings.chat_template_kwargs and not self._chat:
             raise StartupError("--chat-template-kwargs needs --chat")
+        if "\\n" in settings.template:
+            logger.warning("--template holds a backslash and an n. For a line break, write $'\\n' in bash.")
+        if settings.template.endswith(" ") and not self._chat:
+            logger.warning("--template ends in a space. Models expect it at the start of each label.")
         self.needs = [self._columns]
         self.added = {"prediction": pa.string(), **{f"p_{name}": pa.float64() for name in self._names}}
         if all(map(_NUMBER.fullmatch, self._names)):

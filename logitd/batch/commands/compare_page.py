@@ -56,13 +56,14 @@ class WorstPlaces:
 
 
 def _spans(place: _Place, model: Model) -> Iterator[dict[str, Any]]:
-    """The tokens of one character form one span."""
+    """The tokens of one character form one span. A character that the excerpt cuts is left out."""
     ids, kl = place.around["token_ids"], place.around["token_kl"]
     first, shown = 0, ""
     for end in range(1, len(ids) + 1):
         text = model.detokenize(ids[:end])
         if not text.endswith(_PARTIAL) or end == len(ids):
-            yield {"text": text[len(shown) :], "kl": max(kl[first:end]), "chosen": first <= place.at < end}
+            whole = text[len(shown) :].strip(_PARTIAL)
+            yield {"text": whole, "kl": max(kl[first:end]), "chosen": first <= place.at < end}
             first, shown = end, text
 
 
@@ -70,4 +71,5 @@ def _best(place: _Place, side: str, model: Model) -> tuple[str, float]:
     """One model's likeliest token, with its probability. It is spelt after another, so that it keeps its space."""
     before = [model.prefix_id]
     text = model.detokenize([*before, place.around[f"best_ids_{side}"][place.at]])[len(model.detokenize(before)) :]
-    return text.replace("\n", "↵").replace(" ", "␣"), math.exp(place.around[f"best_logprobs_{side}"][place.at])
+    visible = text.replace("\n", "↵").replace(" ", "␣").replace(_PARTIAL, "(part of a character)")
+    return visible, math.exp(place.around[f"best_logprobs_{side}"][place.at])

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from itertools import islice, zip_longest
 from typing import NamedTuple, TextIO
 
+from logitd.batch.formulas import unguarded
 from logitd.batch.reading.json_rows import LONGEST_ROW
 from logitd.batch.records import Row
 
@@ -46,14 +47,15 @@ def find_header(file: TextIO, suffices: Callable[[list[str]], bool]) -> Header |
 
 
 def csv_rows(file: TextIO, header: Header) -> Iterator[Row]:
-    names = _distinct(header.cells)
+    is_own_output = {"digest", "system_fingerprint"} <= set(header.cells)  # Its apostrophes are no part of the texts.
+    names = _distinct(list(map(unguarded, header.cells)) if is_own_output else header.cells)
     unnamed = {name for name, cell in zip(names, header.cells, strict=True) if not cell.strip()}
     for line, cells, fault in _records(file, header):
         if not "".join(cells).strip() or (cells == header.cells and header.width > 1):  # Joined files repeat it.
             continue
         if "".join(cells[len(names) :]).strip():
             fault = fault or f"has {len(cells)} cells for {len(names)} columns; quote text that holds the separator"
-        pairs = zip_longest(names, cells[: len(names)])
+        pairs = zip_longest(names, map(unguarded if is_own_output else str, cells[: len(names)]))
         values = {name: cell for name, cell in pairs if cell or name not in unnamed}
         yield Row(line, values, fault and f"line {line} {fault}")
 

@@ -124,7 +124,10 @@ class Source:
 
     def _check_columns(self, names: list[str], advice: str = "") -> None:
         if not self._suffices(names):
-            wanted = ", or ".join(" and ".join(map(repr, need)) for need in self._needs if need != REQUEST)
+            choices = [need for need in self._needs if need != REQUEST]
+            if len(choices) == 1:
+                choices = [tuple(column for column in choices[0] if not matching(column, names))]
+            wanted = ", or ".join(" and ".join(map(repr, need)) for need in choices)
             found = ", ".join(map(reprlib.repr, names[:20]))
             raise StartupError(f"it needs a column named {wanted}, but its columns are {found}{advice}")
         for column in (column for need in self._needs for column in need):

@@ -2,19 +2,17 @@
 
 import csv
 import io
-import re
 from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import Any
 
 import orjson
 
+from logitd.batch.formulas import guarded
 from logitd.batch.records import Layout, Mark, Values, to_text
 from logitd.batch.writing.appending import Appender
 from logitd.batch.writing.resume import damaged, foreign
 
-_FORMULA = re.compile(r"[\t\r]|\s*[=+\-@]")
-_NUMBER = re.compile(r"\s*[+-][\d.,]+([eE][+-]?\d+)?%?\s*")
 # A request takes a row for each continuation. This counts them down, so that a kill between two of them shows.
 _ROWS_LEFT = "rows_left"
 
@@ -81,5 +79,4 @@ def _columns(layout: Layout) -> list[str]:
 
 
 def _cell(value: Any) -> str:
-    text = to_text(value) or ""
-    return "'" + text if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
+    return guarded(to_text(value) or "")
