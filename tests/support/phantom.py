@@ -46,9 +46,13 @@ class Phantom:
         with (
             patch.multiple(torch.cuda, **cuda),
             patch.object(KernelInterface, "__getitem__", launcher),
-            patch.multiple(cuda_backend, describe=lambda _: H100, check_kernels=lambda *_: None),
+            patch.multiple(cuda_backend, describe=lambda _: H100, check_kernels=_nothing, check_operation=_nothing),
         ):
             yield self
+
+
+def _nothing(*_, **__):
+    pass
 
 
 class _Graph:

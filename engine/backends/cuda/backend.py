@@ -1,4 +1,4 @@
-"""The back-end interface on a GPU. No operation waits for the device; only a fence does."""
+"""The back-end interface on a GPU. Only a fence, or a check of kernels, waits for the device."""
 
 import tempfile
 from collections.abc import Callable
@@ -14,14 +14,14 @@ from torch import Tensor
 from logitd.engine.backends.base import Backend, Summary
 from logitd.engine.backends.cuda import attention, delta, experts, low_rank, rotary, rowwise, sampling, summary
 from logitd.engine.backends.cuda.card import describe
-from logitd.engine.backends.cuda.check import check_kernels
+from logitd.engine.backends.cuda.check import check_kernels, check_operation
 from logitd.engine.backends.cuda.graphs import Graphs
 from logitd.engine.backends.cuda.matmul import matmul
 from logitd.engine.backends.cuda.penalties import penalize
 from logitd.engine.backends.cuda.tiles import Product
 from logitd.engine.backends.cuda.tuning import TileChooser
 from logitd.engine.backends.layers import Attention, Batch, Delta, Groups, History, Linear, Norm, Router, Walk
-from logitd.engine.backends.low_rank import AdapterRows, LowRank
+from logitd.engine.backends.low_rank import AdapterRows, LowRank, bias_stride
 from logitd.engine.sizes import round_up
 from logitd.engine.step import Controls, Penalties
 
@@ -40,6 +40,7 @@ class CudaBackend(Backend):
         super().__init__(device, dtype)
         self.card = describe(device)
         self.tiles = TileChooser(self.card)
+        self._verified: set[object] = set()
         self._plans = attention.Plans()
         self._head_scratch: Tensor | None = None
         if not self.card.interpreted:
@@ -76,10 +77,23 @@ class CudaBackend(Backend):
         self, x: Tensor, layer: Linear, out: Tensor, *, accumulate: bool = False, groups: Groups | None = None
     ) -> None:
         product = Product(x, layer, out, accumulate, groups)
+        if bias_stride(layer.bias):
+            self._verify_once(product.kind, "linear", x, layer, out, accumulate=accumulate)
         matmul(product, self.tiles.choose(product), self.card)
 
     def low_rank(self, x: Tensor, layer: LowRank, bias: Tensor | None, rows: AdapterRows, out: Tensor) -> None:
+        self._verify_once((x.shape[1], layer.edges, bias is None), "low_rank", x, layer, bias, rows, out)
         low_rank.low_rank(x, layer, bias, rows, out)
+
+    def _verify_once(self, kind: object, operation: str, *arguments: Any, **options: Any) -> None:
+        """Adapters come after start-up, so their kernels are checked at first use, which no graph records."""
+        if kind not in self._verified:
+            self._verified.add(kind)  # The check itself comes through here.
+            try:
+                check_operation(self, self.card, self.tiles, operation, *arguments, **options)
+            except Exception:
+                self._verified.remove(kind)
+                raise
 
     def route(self, logits: Tensor, router: Router, chosen: Tensor, shares: Tensor) -> None:
         experts.route(logits, router, chosen, shares)

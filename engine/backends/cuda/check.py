@@ -10,6 +10,7 @@ from dataclasses import is_dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,6 +20,7 @@ from logitd.engine.backends.cuda.matmul import matmul
 from logitd.engine.backends.cuda.tiles import Product, Tile
 from logitd.engine.backends.cuda.tuning import TileChooser
 from logitd.engine.backends.layers import Attention, Batch, Delta, Groups, History, Linear, Norm, Router, Walk
+from logitd.engine.backends.low_rank import AdapterRows, LowRank, bias_stride, sort_rows
 from logitd.engine.backends.reference import ReferenceBackend
 from logitd.engine.devices import brief
 from logitd.engine.step import Controls, Penalties
@@ -51,6 +53,13 @@ def check_kernels(backend: Backend, card: Card, tiles: TileChooser, step: Callab
         raise
     except Exception as error:
         raise StartupError(f"The GPU kernels cannot run ({brief(error)}). {ADVICE}") from error
+
+
+def check_operation(
+    backend: Backend, card: Card, tiles: TileChooser, name: str, *arguments: Any, **options: Any
+) -> None:
+    """The same for one call, which is not itself made."""
+    getattr(_Probes(backend, card, tiles), name)(*arguments, **options)
 
 
 @contextmanager
@@ -166,6 +175,8 @@ class _Probes:
             chosen = self._below(2 * layer.count, rows * each).clamp(max=layer.count - 1)
             groups = Groups(chosen.new_empty(len(chosen)), groups.starts.clone())
             self._backend.group(chosen, groups)
+        if layer.bias is not None and bias_stride(layer.bias):
+            layer = replace(layer, bias=self._like(layer.bias, rows))
         product = Product(self._like(x, rows), layer, self._like(out, rows * each), accumulate, groups)
         columns = torch.linspace(0, layer.out_features - 1, _COMPARED_OUTPUTS, dtype=torch.float64).long().unique()
         expected = product.out[:, columns].cpu().double()
@@ -196,6 +207,18 @@ class _Probes:
                 self._tiles.drop(product, tile, faults.get(tile, "gives other bits than most"))
         if not self._card.interpreted:
             self._tiles.time(product)
+
+    def low_rank(self, x: Tensor, layer: LowRank, bias: Tensor | None, _: AdapterRows, out: Tensor) -> None:
+        """With the adapters that are loaded, each on more rows than a tile has."""
+        backend, tile_rows = self._backend, self._backend.adapter_tile_rows
+        loaded = sorted({0, *(adapter for by_adapter in layer.factors for adapter in by_adapter)})
+        of_rows = np.array(loaded[:3] * (tile_rows + 1), np.int32)
+        packed = backend.upload(sort_rows(of_rows, layer.table.shape[1], tile_rows))
+        rows = AdapterRows(packed[: len(of_rows)], packed[len(of_rows) :].view(-1, 3))
+        x, actual, expected = (self._like(tensor, len(of_rows)) for tensor in (x, out, out))
+        backend.low_rank(x, layer, bias, rows, actual)
+        self._reference.low_rank(x, layer, bias, rows, expected)
+        _require_near("adapter", actual, expected)
 
     def attend(self, qkv: Tensor, layer: Attention, *_: object) -> None:
         backend, length = self._backend, self._sizes.positions
@@ -317,5 +340,5 @@ def _some_outputs(layer: Linear, columns: Tensor) -> Linear:
     """In host memory."""
     firsts = torch.arange(0, len(layer.weight), layer.out_features)
     rows = (firsts[:, None] + columns).flatten()
-    some: Linear = _changed(layer, lambda tensor: tensor[rows.to(tensor.device)].cpu())
-    return replace(some, out_features=len(columns))
+    some: Linear = _changed(replace(layer, bias=None), lambda tensor: tensor[rows].cpu())
+    return replace(some, out_features=len(columns), bias=None if layer.bias is None else layer.bias[..., rows].cpu())

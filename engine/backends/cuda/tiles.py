@@ -7,7 +7,6 @@ from torch import Tensor
 
 from logitd.engine.backends.cuda.card import Card
 from logitd.engine.backends.layers import Groups, Linear
-from logitd.engine.backends.low_rank import bias_stride
 from logitd.engine.sizes import ceildiv, round_up
 
 _NARROW = 2048  # Columns. So few leave half of a large card idle in a decode step.
@@ -27,11 +26,11 @@ class Product(NamedTuple):
 
     @property
     def kind(self) -> tuple[object, ...]:
-        """Products of one kind differ only in their rows and their values."""
+        """Products of one kind differ only in rows, values and biases. So adapters use the base model's tiles."""
         layer = self.layer
         shape = (*layer.weight.shape, layer.in_features, layer.count, layer.whole_outputs, layer.form)
-        ending = (layer.gated, layer.bias is None, layer.activation, layer.scale, self.accumulate, self.out.dtype)
-        return *shape, *ending, bias_stride(layer.bias), self.x.stride(0), self.out.stride(0)
+        ending = (layer.gated, layer.activation, layer.scale, self.accumulate, self.out.dtype)
+        return *shape, *ending, self.x.stride(0), self.out.stride(0)
 
     @property
     def columns(self) -> int:

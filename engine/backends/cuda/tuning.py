@@ -35,6 +35,7 @@ class TileChooser:
     def __init__(self, card: Card) -> None:
         self._card = card
         self._choices: dict[tuple[object, ...], _Choice] = {}
+        self._compiled: set[tuple[object, ...]] = set()
 
     def usable(self, product: Product) -> list[Tile]:
         return list(self._choice(product).tiles)
@@ -50,7 +51,7 @@ class TileChooser:
         return choice.chosen[rows]
 
     def drop(self, product: Product, tile: Tile, fault: str) -> None:
-        self._choices[product.kind] = _Choice([other for other in self.usable(product) if other != tile])
+        self._choices[product.kind] = _Choice([other for other in self._choices[product.kind].tiles if other != tile])
         shape = f"{product.columns}x{product.layer.in_features}"
         logger.warning(
             "On this GPU, the %s tile of a %s matmul %s. Other tiles serve in its place.", tile, shape, fault
@@ -82,9 +83,10 @@ class TileChooser:
 
     def _choice(self, product: Product) -> _Choice:
         """All tiles are compiled at once, so that no later row count has to wait for the compiler."""
-        if (choice := self._choices.get(kind := product.kind)) is not None:
-            return choice
-        tiles, errors = candidates(product, self._card), {}
+        kind, bias = product.kind, product.layer.bias
+        if (variant := (kind, None if bias is None else bias.ndim)) in self._compiled:
+            return self._choices[kind]
+        tiles, errors = self._choices.setdefault(kind, _Choice(candidates(product, self._card))).tiles, {}
         for tile in tiles:
             try:
                 matmul(product._replace(out=product.out[:0]), tile, self._card)
@@ -92,7 +94,7 @@ class TileChooser:
                 errors[tile] = error
         if len(errors) == len(tiles):
             raise errors[tiles[0]]
-        self._choices[kind] = _Choice(tiles)
+        self._compiled.add(variant)
         for tile, failure in errors.items():
             self.drop(product, tile, f"cannot be compiled ({brief(failure)})")
         return self._choices[kind]

@@ -115,7 +115,7 @@ def compile_for(card, models):
     for config, quantization, dtype, *ranks in models:
         backend = CudaBackend(torch.device("meta"), dtype)
         backend.card, backend.tiles, backend.quantization = card, TileChooser(card), quantization
-        backend.tiles.drop = fail
+        backend.tiles.drop, backend._verify_once = fail, lambda *_, **__: None
         model = Decoder(describe(AutoConfig.for_model(**config), "it"), backend, max_model_len=4096, max_rows=8192)
         for rank in ranks:
             load_adapter(model, rank)
@@ -139,6 +139,7 @@ def statistics(kernel, card):
         file.write(kernel.asm["cubin"])
         file.flush()
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    blocks = re.split(r"\n(?=\$L__BB|// %bb)", ptx)  # Each begins with a comment on the loop that it is in.
     products = re.findall(r"(wgmma|mma)\.(?:mma_async\.)?sync\.aligned\.m\d+n\d+(k\d+)", ptx)
     products += re.findall(r"(tcgen05)\.mma\.\S*kind::(\w+)", ptx)
     return {
@@ -148,7 +149,9 @@ def statistics(kernel, card):
         "spare_shared_bytes": card.shared_bytes - kernel.metadata.shared,
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "spilled_bytes": int(re.search(r"STACK:(\d+)", usage)[1]),
-        "barriers": len(re.findall(r"\bbar(?:rier)?\.(?:cta\.)?sync", ptx)),
+        "inner_barriers": sum(
+            block.count("bar.sync") for block in blocks if "Depth=2" in block.split(";")[0].split("Child")[0]
+        ),
         "scalar_atomics": len(re.findall(r"\b(?:atom|red)\.global\.(?:gpu\.|relaxed\.)*add\.f32", ptx)),
         "products": sorted({" ".join(product) for product in products}),
         "prefetches": "cp.async.cg" in ptx or "cp.async.bulk" in ptx,

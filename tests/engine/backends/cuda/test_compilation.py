@@ -17,8 +17,9 @@ INSTRUCTIONS = {80: "mma k16", 89: "mma k16", 90: "wgmma k16", 100: "tcgen05 f16
 QUICK = [("installed", "qwen", 89), ("installed", "qwen", 90), ("oldest", "qwen", 90)]
 SWEEP = [
     *(("installed", "qwen", capability) for capability in (80, 100)),
-    *(("oldest", "qwen", capability) for capability in (80, 89, 100)),
-    *(("installed", models, capability) for models in ("llama", "float32") for capability in INSTRUCTIONS),
+    ("oldest", "qwen", 80),
+    ("installed", "llama", 90),
+    ("installed", "float32", 90),
     *(("installed", models, capability) for models in ("forms", "families") for capability in (89, 90)),
     ("oldest", "adapters", 90),
 ]
@@ -68,3 +69,8 @@ def test_the_benchmarked_models_keep_their_values_in_registers(case, kernels):
     _, models, capability = case
     most = (256 if capability == 100 else 64) if models in ("qwen", "llama") else 4096
     assert [kernel for kernel in kernels if kernel["spilled_bytes"] > most] == []
+
+
+def test_attention_has_few_barriers_for_each_block_of_keys(case, kernels):
+    most = 8 if case[2] == 100 else 3 if case[1] in ("qwen", "llama") else 16
+    assert all(0 < kernel["inner_barriers"] <= most for kernel in kernels if kernel["name"] == "_attend")

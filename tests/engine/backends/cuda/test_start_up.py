@@ -8,11 +8,13 @@ import torch
 pytest.importorskip("triton")
 
 from logitd.engine.backends.cpu.backend import CpuBackend
-from logitd.engine.backends.cuda import check
+from logitd.engine.backends.cuda import check, low_rank
 from logitd.engine.backends.layers import Attention, Batch, Delta, Groups, Norm, Router, Walk
 from logitd.engine.backends.quantization import FORMS, Quantized
+from logitd.engine.models.peft import tensors_of
 from logitd.engine.scores import ScoreSpec
 from logitd.errors import StartupError
+from tests.support.adapters import peft_model
 from tests.support.cuda import DEVICE, DTYPES, INTERPRETER_WARNINGS, cuda_backend
 from tests.support.engine import Driver
 from tests.support.families import tiny_family
@@ -124,6 +126,20 @@ def test_the_engine_checks_its_head(backend, monkeypatch):
     monkeypatch.setattr(backend, "penalize", lambda *_: None)
     with pytest.raises(StartupError, match="the penalty kernel differs from the reference"):
         Driver(tiny_family("llama", num_hidden_layers=1, vocab_size=40), lambda *_: backend, device=DEVICE, **SMALL)
+
+
+def test_a_wrong_adapter_kernel_fails_only_the_requests_that_use_it(backend, monkeypatch):
+    def wrong(*arguments, right=low_rank.low_rank):
+        right(*arguments)
+        arguments[-1].mul_(1.01)
+
+    model = tiny_family("llama", num_hidden_layers=1, vocab_size=40)
+    monkeypatch.setattr(backend, "verify", lambda _: None)  # It is slow.
+    monkeypatch.setattr(low_rank, "low_rank", wrong)
+    with Driver(model, lambda *_: backend, device=DEVICE, **SMALL) as driver:
+        driver.engine.load_adapter("a", tensors_of(peft_model(model))).result()
+        adapted, plain = (driver.run(prompt=[1], max_tokens=1, adapter=name) for name in ("a", None))
+    assert "the adapter kernel differs" in str(adapted.cause) and plain.finish_reason == "length"
 
 
 def test_start_up_says_why_a_kernel_cannot_run(backend, monkeypatch):
