@@ -190,8 +190,7 @@ def _attend(
             else:
                 scores *= scale * _LOG2_E
             if ALWAYS_MASKED or (block + KEYS > first_position + 1) | (block < key_end - window):
-                # Later keys wrap round past any window.
-                distance = ((position - block)[:, None] - tl.arange(0, KEYS)[None, :]).to(tl.uint32)
+                distance = (position[:, None] - key[None, :]).to(tl.uint32)  # Later keys wrap round past any window.
                 scores = tl.where(distance < window.to(tl.uint32), scores, -float("inf"))
             top = tl.maximum(span_peak, tl.max(scores, 1))
             weights, old = tl.exp2(scores - top[:, None]), tl.exp2(span_peak - top)
