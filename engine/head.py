@@ -91,7 +91,8 @@ class Head:
         )
 
     def _project(self, slots: Tensor, adapted: AdapterRows | None = None) -> Tensor:
-        self._model.project(self._hidden_cache.index_select(0, slots), logits := self._logits[: len(slots)], adapted)
+        hidden = self._backend.take(self._hidden_cache, slots)
+        self._model.project(hidden, logits := self._logits[: len(slots)], adapted)
         return logits
 
     def _run(self, logits: Tensor, inputs: Tensors, spec: ScoreSpec | None, edits: list[RowEdits]) -> Tensors:
@@ -116,7 +117,7 @@ class Head:
             backend.ban(edited, backend.upload(np.stack([nothing if ban is None else ban for _, ban in edits])))
         controls = Controls(*(inputs[name] for name in Controls._fields))
         token_ids, cutoffs = backend.sample(edited, controls)
-        self.last_draws[inputs["seats"]] = token_ids
+        backend.put(self.last_draws, inputs["seats"], token_ids)
         if spec and spec.processed:
             _truncate(logits, cutoffs)
             _divide(logits, torch.where(controls.temperature == 0, 1, controls.temperature)[:, None])

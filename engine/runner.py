@@ -168,7 +168,7 @@ class Runner:
 
     def _enter(self, table: Tensor, entries: Places) -> None:
         places = entries.seats.astype(np.int64) * table.shape[1] + entries.positions
-        table.view(-1)[self.backend.upload(places)] = self.backend.upload(entries.slots)
+        self.backend.put(table.view(-1), self.backend.upload(places), self.backend.upload(entries.slots))
 
     def _forward(self, step: Step) -> None:
         rows = len(step.rows.slots)
@@ -187,13 +187,14 @@ class Runner:
                 self._replays[key] = self.backend.capture(run)
             self._replays[key]()
         slots = inputs[SLOT, :rows]
-        self._hidden_cache[slots], self._tokens[slots] = self.model.hidden[:rows], inputs[TOKEN, :rows]
+        self.backend.put(self._hidden_cache, slots, self.model.hidden[:rows])
+        self.backend.put(self._tokens, slots, inputs[TOKEN, :rows])
         if self.model.expert_layers:
             self._route_cache[slots] = self.model.routes[:, :rows].transpose(0, 1).flatten(1).short()
 
     def _fill_in_tokens(self, step: Step, inputs: Tensor) -> None:
         if decoding := step.decode_rows:
-            torch.index_select(self.head.last_draws, 0, inputs[SEAT, :decoding], out=inputs[TOKEN, :decoding])
+            inputs[TOKEN, :decoding] = self.backend.take(self.head.last_draws, inputs[SEAT, :decoding])
 
     def _memory(self, rows: int, tiles: int) -> Memory | None:
         return None

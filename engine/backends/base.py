@@ -278,6 +278,13 @@ class Backend(ABC):
         """Do torch's work on this device between two operations, in a captured step too. It may not wait for it."""
         work()
 
+    def take(self, table: Tensor, indices: Tensor) -> Tensor:
+        """A copy of those rows."""
+        return table.index_select(0, indices)
+
+    def put(self, table: Tensor, indices: Tensor, rows: Tensor) -> None:
+        table[indices] = rows
+
     def upload(self, array: NDArray[Any]) -> Tensor:
         """Start copying to the device. The caller leaves `array` unchanged afterwards."""
         return torch.from_numpy(array)

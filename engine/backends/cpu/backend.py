@@ -30,7 +30,7 @@ from logitd.engine.backends.cpu.cache import rotate_and_store, slot_size
 from logitd.engine.backends.cpu.capture import OnlyViews
 from logitd.engine.backends.cpu.codes import DTYPES, codes_and_spans
 from logitd.engine.backends.cpu.lowering import HAS_FMA, LANES
-from logitd.engine.backends.cpu.operations import Operation, operation
+from logitd.engine.backends.cpu.operations import RIDES, Operation, operation
 from logitd.engine.backends.cpu.tiles import PANEL
 from logitd.engine.backends.cpu.workers import Workers
 from logitd.engine.backends.layers import Attention, Batch, Delta, Groups, History, Linear, Norm, Router, Walk
@@ -61,6 +61,7 @@ class CpuBackend(Backend):
         self._workers = Workers(self._cores)
         self._recording: list[Operation | Callable[[], object]] | None = None
         self._has_captured = False
+        self._last_norm: tuple[object, ...] = ()  # Its recorded operation, and where its output lies.
         self._processes = 1
         self._slab = self._nothing = torch.empty(0, dtype=torch.float32)
         self._no_indices = self._nothing.view(torch.int32)
@@ -147,6 +148,7 @@ class CpuBackend(Backend):
             eps=layer.eps,
             **_row_by_row(x, out, accumulate),
         )
+        self._last_norm = self._as_last_output(out)
 
     def multiply(self, x: Tensor, by: Tensor | float, out: Tensor, *, accumulate: bool = False) -> None:
         if isinstance(by, Tensor):
@@ -181,7 +183,9 @@ class CpuBackend(Backend):
             x = inputs
         elif self._integers:
             words = self._buffer(size).view(torch.int32)
-            self._issue(dense.round_inputs, _row_tasks(rows), 0, x=x, words=words, depth=depth, **layout)
+            # Right after their norm, each worker rounds its own rows without waiting for the others.
+            tasks = RIDES if self._recording and self._last_norm == self._as_last_output(x) else _row_tasks(rows)
+            self._issue(dense.round_inputs, tasks, 0, x=x, words=words, depth=depth, **layout)
             x = words
         self._issue(
             dense.linear,
@@ -392,6 +396,14 @@ class CpuBackend(Backend):
             self._processes, self._cores = processes, max(1, self._cores // processes)
             self._workers = Workers(self._cores)
 
+    # After a pass, the processor's caches hold only weights. NumPy's indexing then has far less code to fetch.
+
+    def take(self, table: Tensor, indices: Tensor) -> Tensor:
+        return torch.from_numpy(table.numpy()[indices.numpy()])
+
+    def put(self, table: Tensor, indices: Tensor, rows: Tensor) -> None:
+        table.numpy()[indices.numpy()] = rows.numpy()
+
     def free_memory(self) -> int:
         return resources.free_memory(processes=self._processes)
 
@@ -406,6 +418,9 @@ class CpuBackend(Backend):
         restore = threading.Thread(target=torch.set_num_threads, args=(threads,))
         restore.start()
         restore.join()
+
+    def _as_last_output(self, tensor: Tensor) -> tuple[object, ...]:
+        return (self._recording[-1], tensor.data_ptr(), tensor.shape, tensor.stride()) if self._recording else ()
 
     def _geometry(self, layer: Linear) -> panels.Geometry:
         return panels.geometry(layer.in_features, self._integers, layer.form)

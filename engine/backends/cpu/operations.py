@@ -32,6 +32,7 @@ ELEMENTS = {
 # An operation's fields are int64: the kernel's address, the task count, the floats' bits, then the other arguments.
 _FLOATS, _INTEGERS = 3, 22
 TASKS, FIELDS = 1, 2 + _FLOATS + _INTEGERS
+RIDES = -1  # As a task count: each task of the operation before goes straight on to the same task of this one.
 compiler = Compiler(Path(__file__).parent)
 
 

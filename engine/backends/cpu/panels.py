@@ -7,6 +7,7 @@ In a low-bit panel, a word holds the codes of two or four steps, and before each
 multipliers. `codes.py` has their meaning.
 """
 
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,6 +34,7 @@ class Geometry(NamedTuple):
     panel_size: int  # In the panel's own elements, which are bytes if it holds codes.
 
 
+@cache
 def geometry(depth: int, integers: bool, form: Form | None) -> Geometry:
     if not integers:
         return Geometry(depth, depth, depth * PANEL)

@@ -18,7 +18,7 @@ from numba import types
 from numpy.typing import NDArray
 
 from logitd.engine.backends.cpu.lowering import I64, IS_X86, call, inlined, primitive, shared
-from logitd.engine.backends.cpu.operations import FIELDS, TASKS, Operation, compiler, invoke
+from logitd.engine.backends.cpu.operations import FIELDS, RIDES, TASKS, Operation, compiler, invoke
 from logitd.engine.backends.cpu.vectors import Pointer, prefetch, prefetch_to_write
 from logitd.engine.sizes import round_up
 
@@ -128,6 +128,9 @@ def _work(run: Pointer, worker: int) -> None:
         prefetch_to_write(counters + (workers + 1 + worker) * _LINE)  # These are for the next operation.
         for field in range(FIELDS, 2 * FIELDS + _LINE, _LINE):
             prefetch(operation + field)
+        if tasks == RIDES:
+            continue
+        has_rider = index + 1 < run[_OPERATIONS] and operation[FIELDS + TASKS] == RIDES
         for turn in range(workers):
             owner = (worker + turn) % workers
             first, end, taken = tasks * owner // workers, tasks * (owner + 1) // workers, counters + owner * _LINE
@@ -135,6 +138,8 @@ def _work(run: Pointer, worker: int) -> None:
                 task = first + _fetch_add(taken, 1)
                 if task < end:
                     invoke(operation, task, scratch)
+                    if has_rider:
+                        invoke(operation + FIELDS, task, scratch)
                     finished += 1
         done, attempt = counters + workers * _LINE, 0
         _fetch_add(done, finished)
