@@ -12,6 +12,7 @@ from logitd.engine.request import Request, Sampling, SequenceInput
 from logitd.engine.scores import ScoreSpec
 from logitd.engine.updates import WeightsId
 from logitd.errors import InvalidRequestError, StartupError
+from logitd.frontend.draft_check import check_draft_tokenizer
 from logitd.frontend.generation import Generation, Source
 from logitd.frontend.inputs import Inputs, as_list, split_prompts
 from logitd.frontend.job import Prompt, fingerprint
@@ -54,6 +55,7 @@ class Frontend:
             trust_special_tokens=config.trust_special_tokens,
             allow_missing=config.load_format == "dummy",
         )
+        check_draft_tokenizer(config, self.tokenizer)
         self.inputs = Inputs(self.tokenizer, engine.max_model_len)
         self._rule_maker = RuleMaker(self.tokenizer)
         self._end_ids = {*end_token_ids(engine.origin.folder), self.tokenizer.eos_token_id}

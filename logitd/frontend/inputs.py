@@ -105,7 +105,9 @@ class Inputs:
 
     def render(self, messages: Any, options: ChatOptions, *, for_reply: bool = True) -> ChatPrompt:
         tools = Tools.from_request(options.tools, options.tool_choice, options.parallel_tool_calls)
-        effort = {"reasoning_effort": options.reasoning_effort} if options.reasoning_effort else {}
+        effort: dict[str, object] = {}
+        if level := options.reasoning_effort:  # Most templates have only a switch, under one of two names.
+            effort = {"reasoning_effort": level, "enable_thinking": level != "none", "thinking": level != "none"}
         if (opens_turn := options.add_generation_prompt) is None:
             opens_turn = for_reply and not options.continue_final_message
         return self.tokenizer.chat.render(

@@ -83,14 +83,12 @@ class ResponsesBody(OpenAIBody, GenerationParams, ChatOptions):
         return "include", 0 if _LOGPROBS in self.include else None
 
     def as_chat(self, frontend: Frontend) -> Generation:
-        effort = self.reasoning.effort
-        switch = {"enable_thinking": effort != "none"} if effort else {}  # Most templates know no other.
         chat_fields = {
             "tools": [*map(chat_form.tool, self.tools or ())],
             "tool_choice": chat_form.tool_choice(self.tool_choice),
             "response_format": chat_form.response_format(self.text.format),
-            "reasoning_effort": effort,
-            "chat_template_kwargs": switch | self.chat_template_kwargs,
+            "reasoning_effort": self.reasoning.effort,
+            "chat_template_kwargs": self.chat_template_kwargs,
         }
         messages = chat_form.messages(self.instructions, self.input)
         try:

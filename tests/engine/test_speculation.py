@@ -6,6 +6,7 @@ from logitd import LLM, SamplingParams, StartupError
 from logitd.engine.scores import ScoreSpec
 from tests.support.cuda import DEVICE, INTERPRETER_WARNINGS, cuda_backend
 from tests.support.engine import Driver
+from tests.support.files import model_with_bos
 from tests.support.models import SMOL, tiny_model
 
 pytestmark = INTERPRETER_WARNINGS
@@ -85,3 +86,11 @@ def test_the_cuda_kernels_keep_their_bits_under_a_draft_model(quantization):
 def test_a_draft_model_with_too_short_a_context_is_refused():
     with pytest.raises(StartupError, match="only 99 positions"):
         Driver(tiny_model(vocab_size=60), speculative_model=str(tiny_model(vocab_size=60, max_position_embeddings=99)))
+
+
+@pytest.mark.parametrize(
+    ("draft", "message"), [(model_with_bos, "has another tokenizer"), (lambda: "no such/", "ngram, none or a model")]
+)
+def test_a_draft_that_could_never_guess_right_is_refused(draft, message):
+    with pytest.raises(StartupError, match=message):
+        LLM(tiny_model(), speculative_model=str(draft()), max_model_len=16)
