@@ -4,6 +4,8 @@ VENV ?= .venv
 ARGS ?=
 # The torch release that a new environment gets. Any from 2.11 works.
 TORCH ?= torch==2.13.0
+# Two files run at a time, so torch's idle threads must not spin. ARGS=-n0 runs one.
+PYTEST = OMP_WAIT_POLICY=PASSIVE $(VENV)/bin/python -m pytest --numprocesses 2 --dist loadfile
 # Every dependency but torch, pinned to its floor.
 FLOORS = $(shell sed -n '/^dependencies/,/^]/{/"torch>/d;s/^ *"\([^>]*\)>=\([^,"]*\).*/\1==\2/p;}' pyproject.toml)
 
@@ -13,10 +15,10 @@ serve: $(VENV)/.serve
 	$(VENV)/bin/logitd serve $(ARGS)
 
 test: $(VENV)/.test
-	$(VENV)/bin/python -m pytest -m "not slow" $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
 
 test-slow: $(VENV)/.test
-	$(VENV)/bin/python -m pytest -m slow $(ARGS)
+	$(PYTEST) -m slow $(ARGS)
 
 # A selection that touches every dependency.
 test-floors: $(VENV)/floors/.test
