@@ -140,12 +140,12 @@ class Engine:
         return self._call(lambda: self._scheduler.reset_cache(), lambda: self.weights)
 
     def update_weights(
-        self, source: WeightSource, *, version: int | None = None, subset: bool = False
+        self, source: WeightSource, *, version: int | None = None, subset: bool = False, copy: bool = True
     ) -> Future[WeightChange]:
         """Read the weights now, and replace all or none. Unless paused with "keep", submitted requests finish first."""
         with self._while_usable():
             served = self._served
-        staged = served.stage(source, subset=subset)
+        staged = served.stage(source, subset=subset, copy=copy)
 
         def replace() -> WeightChange:
             if subset and self._sleep.state.weights_lost:

@@ -44,9 +44,9 @@ class ServedWeights:
         self._setting = (release, ARITHMETIC_VERSION, config_file, runner.backend.arithmetic, runner.model.arithmetic)
         self._adopt(record, 0)
 
-    def stage(self, source: WeightSource, *, subset: bool = False) -> tuple[dict[str, Rows], WeightRecord]:
+    def stage(self, source: WeightSource, *, subset: bool, copy: bool) -> tuple[dict[str, Rows], WeightRecord]:
         """Read and check new weights. Unlike the rest, this may run on any thread."""
-        return stage_update(self._runner.model, source, self._runner.backend.dtype, subset=subset)
+        return stage_update(self._runner.model, source, self._runner.backend.dtype, subset=subset, copy=copy)
 
     def replace(self, tensors: dict[str, Rows], record: WeightRecord, number: int | None = None) -> WeightChange:
         rounded_away = record.rounded_away(self._record, self._runner.backend.as_served)

@@ -150,10 +150,13 @@ class LLM:
         results = [output for job in jobs for output in job.read()]
         return results[0] if items is None else results
 
-    def update_weights(self, weights: Weights, *, weight_version: int | None = None, subset: bool = False) -> None:
+    def update_weights(
+        self, weights: Weights, *, weight_version: int | None = None, subset: bool = False, copy: bool = True
+    ) -> None:
         """Take a safetensors folder, a model, or tensors by name. Running work ends first; all or nothing changes.
 
         With `subset`, the other tensors stay. Of a PEFT model only the adapter is taken, under the name "default".
+        `copy=False` saves time and memory, if no other thread changes the tensors during this call.
         """
         if is_peft_model(weights):
             if self._engine.sleep_state.weights_lost:
@@ -161,7 +164,7 @@ class LLM:
             self.load_lora_adapter(DEFAULT_ADAPTER, weights, weight_version=weight_version)
             return
         source, version = _weight_source(weights), _version(weight_version)
-        change = self._engine.update_weights(source, version=version, subset=subset).result()
+        change = self._engine.update_weights(source, version=version, subset=subset, copy=copy).result()
         if change.warning:
             warnings.warn(change.warning, RuntimeWarning, stacklevel=2)
 

@@ -31,7 +31,7 @@ class _Sample(NamedTuple):
 
 
 class _Sampler(Protocol):
-    def update_weights(self, model: Any, *, weight_version: int) -> None: ...
+    def update_weights(self, model: Any, /, *, weight_version: int) -> None: ...
     def load_lora_adapter(self, name: str, model: Any, *, weight_version: int) -> None: ...
     def sample(self, prompts: Sequence[list[int]], params: Sequence[SamplingParams]) -> list[_Sample]: ...
     def sleep(self) -> None: ...
@@ -123,6 +123,9 @@ class _Local(LLM):
         exact = model.dtype == torch.float32 and not is_peft_model(model) and not flags.get("quantization")
         defaults = {"model": model.name_or_path, "device": str(device), "gpu_memory_utilization": _CARD_SHARE}
         super().__init__(**defaults | {"dtype": "float32" if exact else "auto"} | flags)
+
+    def update_weights(self, weights: Any, **options: Any) -> None:
+        super().update_weights(weights, **options | {"copy": False})  # The trainer waits for this call.
 
     def sample(self, prompts: Sequence[list[int]], params: Sequence[SamplingParams]) -> list[_Sample]:
         outputs = [output for result in self.generate(prompts, params, use_tqdm=False) for output in result.outputs]

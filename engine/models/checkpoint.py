@@ -41,6 +41,17 @@ class Unread(NamedTuple):
 class Weights(Mapping[str, Rows]):
     """Tensors by name, from a source that may be able to read only some rows of one."""
 
+    _names: Mapping[str, Any]  # With whatever a subclass needs to find each.
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
     def unread(self, name: str) -> Unread | None:
         """None if it can only be read whole."""
         return None
@@ -202,15 +213,6 @@ class Selection(Weights):
     def unread(self, name: str) -> Unread | None:
         return unread(self._weights, self._names[name])
 
-    def __contains__(self, name: object) -> bool:
-        return name in self._names
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
-
-    def __len__(self) -> int:
-        return len(self._names)
-
 
 class Checked(Selection):
     """Weights that match a model. Their names are checked at once, and each tensor as it is read to host memory."""
@@ -226,11 +228,11 @@ class Checked(Selection):
         super().__init__(weights, {name: name for name in weights})
         self.record = WeightRecord()
         self._shapes, self._forms, self._dtype, self._on_read = shapes, forms, dtype, on_read
-        if missing := shapes.keys() - self._names:
+        if missing := shapes.keys() - self.keys():
             raise CheckpointError(f"{len(missing)} of the model's tensors are missing, such as {min(missing)}")
         # Some tools give every matrix a bias, of zeros where the model has none.
         unknown = [
-            name for name in self._names - shapes.keys() if not (name.endswith(".bias") and _is_zero(weights[name]))
+            name for name in self.keys() - shapes.keys() if not (name.endswith(".bias") and _is_zero(weights[name]))
         ]
         if unknown:
             raise CheckpointError(f"{len(unknown)} tensors have no place in the model, such as {min(unknown)}")

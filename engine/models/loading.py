@@ -119,7 +119,7 @@ def _check_room(name: str, spec: Spec, backend: Backend, group: Group) -> None:
 
 
 def stage_update(
-    model: Decoder, source: str | Path | Mapping[str, Tensor], dtype: torch.dtype, *, subset: bool = False
+    model: Decoder, source: str | Path | Mapping[str, Tensor], dtype: torch.dtype, *, subset: bool, copy: bool
 ) -> tuple[Staged, WeightRecord]:
     """Check new weights and bring them to host memory, so that loading cannot stop half way."""
     param = "weights" if isinstance(source, Mapping) else "weight_dir"
@@ -133,8 +133,8 @@ def stage_update(
             if subset and named:
                 shapes = {name: shape for name, shape in shapes.items() if name in named}
             checked = Checked(named, shapes, spec.forms, dtype)
-            # A trainer may go on changing its own tensors.
-            staged = {name: as_floats(checked[name]).clone() if weights is source else checked[name] for name in shapes}
+            copy = copy and weights is source  # A trainer may go on changing its own tensors.
+            staged = {name: as_floats(checked[name]).clone() if copy else checked[name] for name in shapes}
     except CheckpointError as error:
         raise InvalidRequestError(f"{param} was not loaded: {error}.", param) from error
     return Staged(staged), checked.record

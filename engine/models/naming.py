@@ -1,7 +1,7 @@
 """Brings a checkpoint's tensors, or a trainer's, to the names in a spec. Nothing is read until it is asked for."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import lru_cache
 
 import torch
@@ -72,7 +72,7 @@ class _Unstacked(Weights):
     def __init__(self, weights: Mapping[str, Rows], count: int, interleaved: bool) -> None:
         self._weights, self._count, self._interleaved = weights, count, interleaved
         self._read = lru_cache(1)(weights.__getitem__)
-        self._places: dict[str, tuple[str, int, str] | None] = {}  # A stack, an expert and a matrix of it.
+        self._names: dict[str, tuple[str, int, str] | None] = {}  # A stack, an expert and a matrix of it.
         for name in weights:
             if not (found := _STACKED.fullmatch(name)):
                 self._add(name, None)
@@ -83,11 +83,11 @@ class _Unstacked(Weights):
                     self._add(own, (name, expert, matrix))
 
     def _add(self, name: str, place: tuple[str, int, str] | None) -> None:
-        if self._places.setdefault(name, place) != place:
+        if self._names.setdefault(name, place) != place:
             raise CheckpointError(f"{name} is there both alone and among the other experts")
 
     def __getitem__(self, name: str) -> Rows:
-        if (place := self._places[name]) is None:
+        if (place := self._names[name]) is None:
             return self._weights[name]
         source, expert, matrix = place
         stack = as_floats(self._read(source))
@@ -100,7 +100,7 @@ class _Unstacked(Weights):
         return rows[is_up::2] if self._interleaved else rows.tensor_split(2)[is_up]
 
     def unread(self, name: str) -> Unread | None:
-        if (place := self._places[name]) is None:
+        if (place := self._names[name]) is None:
             return unread(self._weights, name)
         source, expert, matrix = place
         stack = unread(self._weights, source)
@@ -110,12 +110,3 @@ class _Unstacked(Weights):
         rows = {"gate": height - height // 2, "up": height // 2, "down": height}[matrix]
         first = expert * height + (height - rows if matrix == "up" else 0)
         return Unread((rows, width), lambda start, end: stack.read(first + start, first + end))
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._places
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._places)
-
-    def __len__(self) -> int:
-        return len(self._places)

@@ -8,7 +8,6 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
@@ -131,15 +130,6 @@ class _Borrowed(Weights):
 
     def __getitem__(self, name: str) -> Rows:
         return self.rows(name, None)
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._names
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
-
-    def __len__(self) -> int:
-        return len(self._names)
 
 
 def follow(link: Link, torchrun: Torchrun | None = None) -> NoReturn:

@@ -37,6 +37,15 @@ def test_each_form_of_a_model(llm, form):
     assert result.outputs[0].weight_versions == [(0, 7)]
 
 
+def test_tensors_that_are_read_in_place_may_change_afterwards(llm):
+    trained = tiny_model(seed=2, tie_word_embeddings=True)
+    tensors = {name: tensor.clone() for name, tensor in reference_model(str(trained)).state_dict().items()}
+    llm.update_weights(tensors, copy=False)
+    for tensor in tensors.values():
+        tensor.zero_()
+    np.testing.assert_allclose(scores(llm), expected(trained), atol=1e-4)
+
+
 @pytest.mark.parametrize("weights", [None, 3, [torch.zeros(3)], {1: torch.zeros(1)}])
 def test_other_things_are_refused(llm, weights):
     with pytest.raises(InvalidRequestError, match="weights must be"):

@@ -46,15 +46,6 @@ class FolderWeights(Weights):
             coded = self._quantized[name].describe()
         return Unread(coded.shape, lambda start, end: _blaming(name)(coded.read)(start, end))
 
-    def __contains__(self, name: object) -> bool:
-        return name in self._names
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
-
-    def __len__(self) -> int:
-        return len(self._names)
-
 
 def _settings(path: Path) -> Settings:
     with _blaming(path.name):
