@@ -1,8 +1,10 @@
 """The adapters that are being served: their names, their versions, and when their memory can go."""
 
+import logging
 from collections.abc import Collection
 from hashlib import blake2b
 from itertools import count
+from pathlib import PurePath
 
 import torch
 
@@ -12,22 +14,28 @@ from logitd.engine.runner import Runner
 from logitd.engine.updates import Adapter, WeightsId
 from logitd.errors import InvalidRequestError, UnavailableError
 
+logger = logging.getLogger(__name__)
+
 
 class ServedAdapters:
     """An adapter never changes once loaded. One that is replaced or unloaded stays until its requests have ended."""
 
-    def __init__(self, runner: Runner, base: WeightsId) -> None:
+    def __init__(self, runner: Runner, base: WeightsId, base_name: str) -> None:
         self.by_name: dict[str, Adapter] = {}  # Replaced and never edited, so that any thread may read it.
         self.retired: list[Adapter] = []
-        self._runner, self._base = runner, base
+        self._runner, self._base, self._base_name = runner, base, base_name
         self._serials = count(1)
 
     def stage(self, source: AdapterSource, subject: str) -> StagedAdapter:
         """Read and check an adapter. Unlike the rest, this may run on any thread."""
         try:
-            return stage_adapter(source, self._runner.model.spec)
+            staged = stage_adapter(source, self._runner.model.spec)
         except CheckpointError as error:
             raise InvalidRequestError(f"{subject} was not loaded: {error}.", "lora_path") from error
+        # Only a warning, since one model has many names: on the hub, and in each folder that holds it.
+        if staged.base and PurePath(staged.base).name != PurePath(self._base_name).name:
+            logger.warning("an adapter was trained on %.200r, and is served on %r", staged.base, self._base_name)
+        return staged
 
     def load(self, name: str, staged: StagedAdapter, version: int | None = None) -> WeightsId:
         taken = {adapter.index for adapter in self._all()}

@@ -3,9 +3,15 @@
 from collections.abc import Mapping
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 LogprobsMode = Literal["raw_logprobs", "processed_logprobs", "raw_logits", "processed_logits"]
+
+
+def _check_pair(module: str) -> str:
+    if not all(module.partition("=")):
+        raise ValueError("each must be NAME=PATH")
+    return module
 
 
 def _as_pairs(modules: object) -> object:
@@ -28,8 +34,8 @@ class EngineConfig(BaseModel):
         120, ge=2, le=1e6, description="seconds that one of those may be silent, or a step may take, before all stop"
     )
 
-    lora_modules: Annotated[tuple[Annotated[str, Field(pattern="^[^=]+=.")], ...], BeforeValidator(_as_pairs)] = Field(
-        (), description="LoRA adapters to serve, each as NAME=PATH"
+    lora_modules: Annotated[tuple[Annotated[str, AfterValidator(_check_pair)], ...], BeforeValidator(_as_pairs)] = (
+        Field((), description="LoRA adapters to serve, each as NAME=PATH")
     )
 
     max_model_len: int | None = Field(None, ge=1, description="the longest context; by default the model's")

@@ -306,7 +306,7 @@ class Engine:
             defer_masks=self._runner.backend.overlap,
         )
         self._sleep = Sleep(self._runner, self._drafter.runner if self._drafter else None)
-        self._adapters = ServedAdapters(self._runner, self.weights)
+        self._adapters = ServedAdapters(self._runner, self.weights, settings.model)
         for name, source in self.origin.adapters.items():
             try:
                 self._adapters.load(name, self._adapters.stage(source, f"The adapter in {source}"))

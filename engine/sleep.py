@@ -20,7 +20,7 @@ class SleepState(NamedTuple):
     def refusal(self) -> UnavailableError | None:
         """Why no request can run, if none can."""
         if self.asleep:
-            return UnavailableError("the model is asleep; wake it up first", "asleep")
+            return UnavailableError(f"the model is asleep; wake up its {' and '.join(sorted(self.asleep))}", "asleep")
         if self.weights_lost:
             return UnavailableError("sleep at level 2 has discarded the weights; send a full update", "no_weights")
         return None

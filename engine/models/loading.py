@@ -136,5 +136,5 @@ def stage_update(
             copy = copy and weights is source  # A trainer may go on changing its own tensors.
             staged = {name: as_floats(checked[name]).clone() if copy else checked[name] for name in shapes}
     except CheckpointError as error:
-        raise InvalidRequestError(f"{param} was not loaded: {error}.", param) from error
+        raise InvalidRequestError(f"the weights were not loaded: {error}.", param) from error
     return Staged(staged), checked.record

@@ -60,6 +60,7 @@ class Pair(NamedTuple):
 class StagedAdapter(NamedTuple):
     pairs: dict[str, Pair]  # By the name of a `Part`.
     digest: str
+    base: str  # The model that its config names, if any.
 
 
 def is_peft_model(source: object) -> bool:
@@ -105,6 +106,8 @@ def stage_adapter(source: AdapterSource, spec: Spec) -> StagedAdapter:
         name = spec_name(f"{module}.weight", spec).removesuffix(".weight")
         if name not in parts:
             raise CheckpointError(f"{module} is not a linear module of this model that can take an adapter")
+        if not _is_targeted(config.get("target_modules"), module):
+            raise CheckpointError(f"it has tensors for {module}, which its target_modules leave out")
         if name in pairs:
             raise CheckpointError(f"{name} has two pairs of tensors")
         down, up = (_values(names[role], tensors[names[role]]) for role in ("lora_A", "lora_B"))
@@ -119,7 +122,7 @@ def stage_adapter(source: AdapterSource, spec: Spec) -> StagedAdapter:
             digest.update(piece)
     if not pairs:
         raise CheckpointError("there are no LoRA tensors")
-    return StagedAdapter(pairs, digest.hexdigest())
+    return StagedAdapter(pairs, digest.hexdigest(), str(config.get("base_model_name_or_path") or ""))
 
 
 def _check_options(config: Mapping[str, Any]) -> None:
@@ -129,6 +132,16 @@ def _check_options(config: Mapping[str, Any]) -> None:
                 f"its option {option:.60}, which is {value!r:.80}, is not supported; "
                 "merge the adapter into its base with PEFT, and load that"
             )
+
+
+def _is_targeted(targets: object, module: str) -> bool:
+    """PEFT would leave any other module's tensors out, so they mean that the two files do not belong together."""
+    try:
+        if isinstance(targets, str):
+            return targets == "all-linear" or bool(re.fullmatch(targets, module))
+    except re.error as error:
+        raise CheckpointError(f"its target_modules cannot be read: {error}") from error
+    return not isinstance(targets, list) or any(f".{module}".endswith(f".{target}") for target in targets)
 
 
 def _adaptable_parts(spec: Spec) -> dict[str, Part]:

@@ -58,7 +58,8 @@ def judge(served: Logprobs, folder: Path, ids: list[int], *, dtype: torch.dtype,
     figures = actual._asdict() | {"median_limit": limits.median, "p90_limit": limits.p90, "tokens": len(ids)}
     text = (
         f"{actual.rms:.2g} nats RMS on {len(ids)} tokens; median {actual.median:.2g} (limit {limits.median:.2g}), "
-        f"90th percentile {actual.p90:.2g} (limit {limits.p90:.2g})"
+        f"90th percentile {actual.p90:.2g} (limit {limits.p90:.2g}). "
+        f"The limits are {allowance:g} times the error that rounding gives transformers itself"
     )
     return Finding(
         "error against transformers", actual.median <= limits.median and actual.p90 <= limits.p90, text, figures

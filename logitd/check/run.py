@@ -23,6 +23,7 @@ from logitd.engine.devices import brief, choose_device, device_name
 from logitd.engine.models.checkpoint import locate
 from logitd.engine.models.families import describe
 from logitd.engine.models.loading import read_config, weight_dtype
+from logitd.engine.origin import find_origin
 from logitd.errors import LogitdError, StartupError
 from logitd.llm import LLM
 
@@ -48,6 +49,8 @@ class _Check:
         self._config, self._settings = config, settings
         self._device = choose_device(config.device)
         self._folder = locate(config.model, config.revision, weights=True)
+        if (base := find_origin(config).settings.model) != config.model:
+            raise StartupError(f"{config.model} is an adapter. Check its base, {base}.")
         self._model_config = read_config(self._folder, config.model)
         self._spec = describe(self._model_config, config.model)
         self._dtype = weight_dtype(config, self._model_config)

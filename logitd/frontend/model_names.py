@@ -38,7 +38,8 @@ class ModelNames:
             return DEFAULT_ADAPTER
         if name in self.served or name == self._own_base:
             return None
-        raise UnknownModelError(f"model {name!r:.200} is not served here; the model is {self.served[0]!r}")
+        adapters = ", and /v1/models lists its adapters" if self._engine.adapters else ""
+        raise UnknownModelError(f"model {name!r:.200} is not served here; the model is {self.served[0]!r}{adapters}")
 
     def in_reply(self, name: str | None) -> str:
         return self.served[0] if not name or name == DEFAULT_ADAPTER or name in self.served else name

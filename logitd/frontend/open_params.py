@@ -20,7 +20,7 @@ _logged_names: set[str] = set()
 _ROUTE_FIELDS = {
     **dict.fromkeys(["prompt", "prompt_token_ids", "messages", "max_completion_tokens", "top_logprobs"]),
     **dict.fromkeys(["truncate_prompt_tokens", "context", "continuations", "score_end_token"]),
-    **dict.fromkeys(["max_output_tokens", "instructions"]),
+    **dict.fromkeys(["max_output_tokens", "instructions", "lora_name"]),
     **defaults_of(ChatOptions),
 }
 

@@ -42,14 +42,19 @@ def folder_of(body: TensorsBody, field: str, root: Path) -> Path:
         folder = None
     # One message for both, so that a caller learns nothing about files outside the folder.
     if not folder or not folder.is_relative_to(root.resolve()) or not folder.is_dir():
-        raise InvalidRequestError(f"{field} must be an existing folder under that of --enable-weight-updates", field)
+        raise InvalidRequestError(
+            f"{field} must be an existing folder under that of --enable-weight-updates, where a relative path starts",
+            field,
+        )
     return Path(folder)
 
 
 def adapter_of(body: LoadAdapterBody, root: Path) -> AdapterSource:
     folder = folder_of(body, "lora_path", root)
-    if (body.adapter_config is None) != (body.upload is None):
-        raise InvalidRequestError("adapter_config goes with a file as the body, and only with that", "adapter_config")
+    if body.upload and body.adapter_config is None:
+        raise InvalidRequestError("adapter_config is missing; put PEFT's config in the query", "adapter_config")
+    if body.adapter_config is not None and not body.upload:
+        raise InvalidRequestError("adapter_config goes only with a file as the body", "adapter_config")
     try:
         return folder if body.adapter_config is None else PeftTensors(body.adapter_config, Safetensors(folder))
     except CheckpointError as error:

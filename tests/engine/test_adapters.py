@@ -178,6 +178,8 @@ A, B = (f"base_model.model.model.layers.0.self_attn.q_proj.lora_{factor}.weight"
         ({"lora_alpha": "8"}, {}, "lora_alpha"),
         ({"alpha_pattern": {"(": 1}}, {}, "alpha_pattern"),
         ({"r": 5}, {}, "has rank 4"),
+        ({"target_modules": ["k_proj"]}, {}, "target_modules leave out"),
+        ({"target_modules": ".*k_proj"}, {}, "target_modules leave out"),
         ({}, {B: None}, "lacks its lora_B"),
         ({}, {A: torch.zeros(4, 63)}, "shapes"),
         ({}, {A: torch.full((4, 64), torch.nan)}, "NaN"),
@@ -197,6 +199,15 @@ def test_a_bad_adapter_is_refused_by_name_and_changes_nothing(driver, good_folde
     with pytest.raises(InvalidRequestError, match=cause):
         driver.engine.load_adapter("good", tmp_path)
     assert driver.engine.adapters["good"] is before
+
+
+def test_an_adapter_for_another_base_is_served_with_a_warning(driver, good_folder, tmp_path, caplog):
+    shutil.copytree(good_folder, tmp_path, dirs_exist_ok=True)
+    config = json.loads((file := tmp_path / "adapter_config.json").read_text())
+    for base, warns in ((driver.engine.config.model, False), ("some/other-model", True)):
+        file.write_text(json.dumps(config | {"base_model_name_or_path": base}))
+        driver.engine.load_adapter("good", tmp_path).result()
+        assert ("was trained on" in caplog.text) == warns
 
 
 @pytest.fixture(scope="module")
