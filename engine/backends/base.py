@@ -37,7 +37,7 @@ from logitd.engine.sizes import ceildiv, round_up
 from logitd.engine.step import Controls, Penalties
 
 # Raise this with any change that alters a result's bits, and record the golden digests again.
-ARITHMETIC_VERSION = 6
+ARITHMETIC_VERSION = 7
 
 
 class Summary(NamedTuple):

@@ -29,6 +29,7 @@ from logitd.engine.backends.cpu import (
 from logitd.engine.backends.cpu.cache import rotate_and_store, slot_size
 from logitd.engine.backends.cpu.capture import OnlyViews
 from logitd.engine.backends.cpu.codes import DTYPES, codes_and_spans
+from logitd.engine.backends.cpu.integers import INPUT_RANGE, LOW_BIT_INPUT_RANGE
 from logitd.engine.backends.cpu.lowering import HAS_FMA, LANES
 from logitd.engine.backends.cpu.operations import RIDES, Operation, operation
 from logitd.engine.backends.cpu.tiles import PANEL
@@ -168,6 +169,7 @@ class CpuBackend(Backend):
         block_rows = ceildiv(rows, ceildiv(rows, _MOST_BLOCK_ROWS))
         block_count, size = ceildiv(rows, block_rows), rows * layout["stride"]
         blocks = order = self._no_indices
+        rounding = {"depth": depth, "limit": LOW_BIT_INPUT_RANGE if layer.form else INPUT_RANGE}
         if groups is not None:
             # Each matrix in use may leave one block short.
             block_count = min(layer.count, rows) + (rows - min(layer.count, rows)) // block_rows
@@ -178,14 +180,14 @@ class CpuBackend(Backend):
             )
             sizes = {"matrices": layer.count, "block_rows": block_rows, "block_count": block_count}
             self._issue(experts.list_blocks, 1, 0, starts=groups.starts, blocks=blocks, **sizes)
-            source = {"x": x, "order": order, "repeats": rows // len(x), "depth": depth}
+            source = {"x": x, "order": order, "repeats": rows // len(x), **rounding}
             self._issue(experts.gather_inputs, _row_tasks(rows), 0, inputs=inputs, **source, **layout)
             x = inputs
         elif self._integers:
             words = self._buffer(size).view(torch.int32)
             # Right after their norm, each worker rounds its own rows without waiting for the others.
             tasks = RIDES if self._recording and self._last_norm == self._as_last_output(x) else _row_tasks(rows)
-            self._issue(dense.round_inputs, tasks, 0, x=x, words=words, depth=depth, **layout)
+            self._issue(dense.round_inputs, tasks, 0, x=x, words=words, **rounding, **layout)
             x = words
         self._issue(
             dense.linear,

@@ -22,10 +22,19 @@ _FEW_ROWS = 32  # Up to here, a task is so short that waiting for the other core
 
 
 def round_inputs(
-    task: int, _: Pointer, x: Pointer, words: Pointer, rows: int, depth: int, steps: int, block_steps: int, stride: int
+    task: int,
+    _: Pointer,
+    x: Pointer,
+    words: Pointer,
+    rows: int,
+    depth: int,
+    steps: int,
+    block_steps: int,
+    stride: int,
+    limit: float,
 ) -> None:
     for row in range(task * ROWS_PER_TASK, min(rows, (task + 1) * ROWS_PER_TASK)):
-        round_row(x + row * depth, words + row * stride, depth, steps, block_steps)
+        round_row(x + row * depth, words + row * stride, depth, steps, block_steps, limit)
 
 
 def linear(

@@ -148,12 +148,13 @@ def gather_inputs(
     steps: int,
     block_steps: int,
     stride: int,
+    limit: float,
 ) -> None:
     """Lay each product's row out as the matmul reads it, in the order of their matrices."""
     for row in range(task * ROWS_PER_TASK, min(rows, (task + 1) * ROWS_PER_TASK)):
         source, target = x + order[row] // repeats * depth, inputs + row * stride
         if holds_integers(inputs):
-            round_row(source, target, depth, steps, block_steps)
+            round_row(source, target, depth, steps, block_steps, limit)
         else:
             for index in range(0, depth, LANES):
                 store_part(target + index, load_part(source + index, depth - index), depth - index)

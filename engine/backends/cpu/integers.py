@@ -17,8 +17,9 @@ from logitd.engine.backends.cpu.vectors import ROUNDER, Pointer, Vector, fma, la
 RUN = 2 * LANES
 RANGE = 32000.0  # Of one number.
 # A matmul's input and weight share that range, because Winograd's form of the product adds them.
-# The input gets more, since its outliers are far larger.
+# The input gets more, since its outliers are far larger. Low-bit weights need more for their groups' multipliers.
 INPUT_RANGE, WEIGHT_RANGE = 25000.0, 7700.0
+LOW_BIT_INPUT_RANGE, LOW_BIT_WEIGHT_RANGE = 20000.0, 12500.0
 _LONGEST = 46000.0  # Below the root of 2 ** 31 by more than rounding can add to a length.
 _LOW, _HIGH, _SIXTEEN = WORDS([0xFFFF] * LANES), WORDS([-0x10000] * LANES), WORDS([16] * LANES)
 

@@ -14,7 +14,15 @@ import numpy as np
 from numba import types
 
 from logitd.engine.backends.cpu.codes import code_bits, emit_expanded, emit_multipliers, form_of, group_size, zero_mask
-from logitd.engine.backends.cpu.integers import RANGE, RUN, WEIGHT_RANGE, dot_size, holds_integers, store_integers
+from logitd.engine.backends.cpu.integers import (
+    LOW_BIT_WEIGHT_RANGE,
+    RANGE,
+    RUN,
+    WEIGHT_RANGE,
+    dot_size,
+    holds_integers,
+    store_integers,
+)
 from logitd.engine.backends.cpu.lowering import I32, LANES, emit_store, inlined, primitive
 from logitd.engine.backends.cpu.tiles import PANEL
 from logitd.engine.backends.cpu.vectors import Pointer, largest, maximum, retype, splat
@@ -112,9 +120,9 @@ def fill(
         panel, column = _place(first_row + row, width, gated)
         values, target = source + row * depth, weight + panel * panel_size
         if holds_integers(weight):
-            size = splat(1e-30)
+            size, limit = splat(1e-30), LOW_BIT_WEIGHT_RANGE if code_bits(weight) else WEIGHT_RANGE
             for start in range(0, depth, 2 * block_steps):
-                size = maximum(size, dot_size(values + start, min(2 * block_steps, depth - start), WEIGHT_RANGE))
+                size = maximum(size, dot_size(values + start, min(2 * block_steps, depth - start), limit))
             column_units(target, steps)[column] = largest(size * (1.0 / RANGE))
             if code_bits(weight):
                 group = row * 2 * steps // group_size(weight)

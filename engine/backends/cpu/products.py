@@ -6,7 +6,7 @@ import numpy as np
 
 from logitd.engine.backends.cpu import winograd
 from logitd.engine.backends.cpu.codes import code_bits
-from logitd.engine.backends.cpu.integers import INPUT_RANGE, RUN, as_operand, dot_size, holds_integers, store_integers
+from logitd.engine.backends.cpu.integers import RUN, as_operand, dot_size, holds_integers, store_integers
 from logitd.engine.backends.cpu.lowering import inlined
 from logitd.engine.backends.cpu.panels import expand, step_offset
 from logitd.engine.backends.cpu.tiles import PANEL, TILE_ROWS, WINOGRAD_ROWS, multiply
@@ -14,12 +14,12 @@ from logitd.engine.backends.cpu.vectors import Pointer, prefetch, retype, store,
 
 
 @inlined
-def round_row(x: Pointer, words: Pointer, depth: int, steps: int, block_steps: int) -> None:
+def round_row(x: Pointer, words: Pointer, depth: int, steps: int, block_steps: int, limit: float) -> None:
     """Write `steps` words, and then two notes on each block: its unit, and its term for Winograd's form."""
     store(retype(words + (steps - RUN // 2), np.float32), 0.0)  # A low-bit panel's padding can be a whole run.
     for block, step in enumerate(range(0, steps, block_steps)):
         values, count, notes = x + 2 * step, min(2 * block_steps, depth - 2 * step), words + (steps + 2 * block)
-        unit = store_integers(words + step, values, count, dot_size(values, count, INPUT_RANGE))
+        unit = store_integers(words + step, values, count, dot_size(values, count, limit))
         store_part(retype(notes, np.float32), unit, 1)
         if winograd.PAYS:
             notes[1] = winograd.row_term(retype(words + step, np.int32), min(block_steps, steps - step))
