@@ -2,6 +2,7 @@
 
     python -m benchmarks.soak [--seconds 600] [--clients 200] [--model NAME] [flags of `logitd serve`]
 
+Meanwhile a trainer replaces adapters, and puts the server to sleep and wakes it. It needs peft.
 It passes if no reply is 5xx, every finished reply equals its solo reply, memory is flat and all cache slots are free.
 """
 
@@ -11,6 +12,7 @@ import hashlib
 import json
 import random
 import sys
+import tempfile
 import time
 from collections import Counter
 from dataclasses import dataclass
@@ -18,9 +20,10 @@ from dataclasses import dataclass
 import httpx
 from tqdm import tqdm
 
+from benchmarks.adapters import save_adapters
 from tests.support.server import Server, events, joined
 
-COMPLETIONS, CHAT, SCORE = "/v1/completions", "/v1/chat/completions", "/v1/logprobs"
+COMPLETIONS, CHAT, SCORE, RESPONSES = "/v1/completions", "/v1/chat/completions", "/v1/logprobs", "/v1/responses"
 MEMORY_GROWTH = 1.05  # The last third's peak may be this far above the middle third's.
 INVALID = [
     b"{",
@@ -43,7 +46,9 @@ class Request:
 
     def digest(self, content):
         """Of all that must not vary: ids, times and cache counts may."""
-        if self.body.get("stream"):
+        if self.path == RESPONSES:
+            content = json.dumps([item["content"] for item in json.loads(content)["output"]]).encode()
+        elif self.body.get("stream"):
             content = json.dumps(joined(events(content)), sort_keys=True).encode()
         else:
             content = content[content.index(b'"results"' if self.path == SCORE else b'"choices"') :]
@@ -51,7 +56,7 @@ class Request:
         return hashlib.sha256(content).hexdigest()
 
 
-def draw_requests(rng, rounds):
+def draw_requests(rng, rounds, adapters):
     def ids(most):
         return rng.choices(range(300, 30_000), k=rng.randint(2, most))
 
@@ -64,6 +69,12 @@ def draw_requests(rng, rounds):
         yield Request("plain", COMPLETIONS, {"prompt": ids(32), "n": 2, "top_p": 0.9, **sample})
         yield Request("plain", CHAT, {**chat, "top_logprobs": seed % 21, **sample})
         yield Request("plain", SCORE, {"context": prompt, "continuations": [ids(6) for _ in range(4)]})
+        adapted = {"model": rng.choice(adapters), "prompt": prompt, "logprobs": 1, "frequency_penalty": 0.5}
+        yield Request("adapted", COMPLETIONS, adapted | sample)
+        yield Request("plain", COMPLETIONS, {"prompt": ids(6) * 4, **sample, "temperature": 0})  # It invites guesses.
+        turns = [*chat["messages"], {"role": "assistant", "content": "It is a number."}]
+        yield Request("plain", SCORE, {"messages": turns, "return_hidden_states": True})
+        yield Request("plain", RESPONSES, {"input": turns, "max_output_tokens": 8, "temperature": 0, "top_logprobs": 2})
         form = {"logprobs_format": rng.choice(["json", "base64"])}
         heavy = {"prompt": prompt + ids(64), "prompt_logprobs": 1000} if seed % 3 else {"prompt": ids(4), "echo": True}
         yield Request(
@@ -101,11 +112,24 @@ async def run_client(url, requests, rng, end, counts):
                 counts[f"FAILED: {error!r}"] += 1
 
 
-async def soak(server, requests, args):
+async def run_trainer(url, adapters, end, counts):
+    """Each adapter is replaced by itself, so no reply may change."""
+    rng, nap = random.Random(0), [("/pause", {"mode": "keep"}), ("/sleep", {}), ("/wake_up", {}), ("/resume", {})]
+    async with httpx.AsyncClient(base_url=url, timeout=600, trust_env=False, verify=False) as http:
+        while time.monotonic() < end:
+            name, path = rng.choice(list(adapters.items()))
+            swap = [("/v1/load_lora_adapter", {"lora_name": name, "lora_path": path, "weight_version": 0})]
+            for route, body in nap if rng.random() < 0.15 else swap:
+                status = (await http.post(route, json=body)).status_code
+                counts[route if status == 200 else f"FAILED: {status} from {route}"] += 1
+            await asyncio.sleep(3)
+
+
+async def soak(server, requests, adapters, args):
     counts, memory = Counter(), []
     end = time.monotonic() + args.seconds
     clients = [run_client(server.url, requests, random.Random(i), end, counts) for i in range(args.clients)]
-    running = asyncio.gather(*clients)
+    running = asyncio.gather(*clients, run_trainer(server.url, adapters, end, counts))
     for _ in tqdm(range(args.seconds), "soaking", disable=None):
         await asyncio.sleep(max(0, end - args.seconds + len(memory) + 1 - time.monotonic()))
         memory.append((await asyncio.to_thread(server.metrics))["process_resident_memory_bytes"] / 2**20)
@@ -120,13 +144,16 @@ def main():
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     args, flags = parser.parse_known_args()
 
+    folder = tempfile.TemporaryDirectory()
+    adapters = save_adapters(args.model, folder.name)
+    flags += ["--enable-weight-updates", folder.name, "--lora-modules", *map("=".join, adapters.items())]
     # A cache that fills early: until it is full, growing memory is no leak.
-    with Server(args.model, "--kv-cache-tokens", 8192, *flags) as server:
-        requests = list(draw_requests(random.Random(0), rounds=max(3, args.seconds // 20)))
+    with folder, Server(args.model, "--kv-cache-tokens", 8192, *flags) as server:
+        requests = list(draw_requests(random.Random(0), max(3, args.seconds // 20), list(adapters)))
         for index, request in enumerate(tqdm(requests, "solo replies", disable=None)):
             reply = server.http.post(request.path, json={**request.body, "cache_salt": f"solo {index}"})
             request.solo = request.digest(reply.raise_for_status().content)
-        counts, memory = asyncio.run(soak(server, requests, args))
+        counts, memory = asyncio.run(soak(server, requests, adapters, args))
         server.wait_until_idle()
         metrics = server.metrics()
 
