@@ -7,7 +7,9 @@ _NUMBER = re.compile(r"\s*[+-][\d.,]+([eE][+-]?\d+)?%?\s*")
 
 
 def guarded(text: str) -> str:
-    return "'" + text if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
+    """A text that looks guarded already gets one more, so that `unguarded` gives every text back as it was."""
+    bare = text.lstrip("'")
+    return "'" + text if _FORMULA.match(bare) and not _NUMBER.fullmatch(bare) else text
 
 
 def unguarded(cell: str) -> str:

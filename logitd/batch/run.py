@@ -83,10 +83,17 @@ def _prepare(settings: FileSettings, choices: Sequence[ModelChoice], stack: Exit
     """All that can be checked without a model or an output."""
     command, form = _command(settings, choices), form_of(settings.destination)
     _check_paths(settings)
-    source = Source(list(settings.files), command.needs, stack, command.text_column, getattr(settings, "text", False))
-    if isinstance(command, Sequences):
-        command.from_parquet = source.is_parquet
-        command = Requests(command.defaults, flat=form is not jsonl.Writer) if source.requests else command
+    source = Source(
+        list(settings.files),
+        command.needs,
+        stack,
+        text_column=command.text_column,
+        as_text=getattr(settings, "text", False),
+        takes_requests=command.takes_requests,
+    )
+    if isinstance(command, Sequences) and source.requests:
+        command = Requests(command.defaults, flat=form is not jsonl.Writer)
+    command.from_parquet = source.is_parquet
     if form is parquet.Writer:
         source.infer_types()
     return source, Scorer(command, command.layout(source.columns), form)

@@ -86,6 +86,7 @@ def test_classify_in_a_chat_turn(run):
         (["classify", "--template", "{text}" + LONG, "--labels", "a", "b"], "context length"),
         (["perplexity", "--stride", CONTEXT + 1], "--stride is above the context of 48"),
         (["score", "--top-logprobs", 999], "top_logprobs is 999"),
+        (["perplexity", "--lora-modules", "tuned=adapter"], "give the adapter as the model"),
     ],
 )
 def test_flags_that_would_fail_every_row_leave_no_output(refusal, words, cause):
@@ -226,6 +227,18 @@ def test_requests_may_come_as_an_array_and_take_flags(run, tmp_path):
     (file := tmp_path / "in.json").write_text(json.dumps(requests, indent=1))
     records = run("score", file, "--top-logprobs", 2)
     assert [len(record["results"][0]["top_logprobs"][0]) for record in records] == [2, 1]
+
+
+def test_requests_in_parquet_do_not_get_each_others_keys(run, tmp_path):
+    requests = [
+        {"messages": [{"role": "user", "content": "a"}], "continuations": [" cat"], "chat_template_kwargs": {name: "x"}}
+        for name in ("cat", "dog")
+    ]
+    pq.write_table(pa.Table.from_pylist(requests), file := tmp_path / "in.parquet")
+    flags = ["--chat-template", "{{ bos_token }}{{ cat }} {{ dog }} {{ messages[0].content }}"]
+    assert [row["results"] for row in run("score", file, *flags)] == [
+        row["results"] for row in run("score", requests, *flags)
+    ]
 
 
 def test_compare(run, capsys, tmp_path):

@@ -123,6 +123,19 @@ def test_a_file_that_cannot_work_is_refused_at_once(refusal, saved, no_model, na
     assert cause in refusal("classify", saved(name, content), *FLAGS, output=output)
 
 
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", "context,continuations\na,b\n"),
+        ("a.jsonl", '{"Continuations": [" cat"]}'),
+        ("a.parquet", parquet({"Continuations": [[" cat"]]})),
+    ],
+    ids=["csv", "jsonl", "parquet"],
+)
+def test_a_column_of_continuations_that_holds_no_requests_is_refused(refusal, saved, no_model, name, content):
+    assert "needs a column named 'messages', or" in refusal("score", saved(name, content))
+
+
 @pytest.mark.parametrize("content", ["", "id,text\n"])
 def test_a_file_without_rows_needs_no_model(run, saved, no_model, content):
     assert run("classify", saved("a.csv", content), *FLAGS) is None
@@ -192,3 +205,14 @@ def test_text_files_are_one_document_each(logitd, run, saved, tmp_path, capsys):
     assert run("perplexity", saved("README", "{a dog}\n"), "--text")[0]["logprob"] == expected[1]["logprob"]
     assert logitd("perplexity", "a.txt", saved("c.csv", table())) == 1
     assert "only text files" in capsys.readouterr().err
+
+
+def test_a_pipe_among_text_files_is_read_whole(logitd, saved, tmp_path):
+    reading, writing = os.pipe()
+    os.write(writing, b"a dog sat")
+    os.close(writing)
+    with open(reading):
+        files = saved("a.txt", "a dog sat"), f"/dev/fd/{reading}"
+        assert logitd("perplexity", *files, "--text", "--model", model_with_bos()) == 0
+    on_disk, piped = read_rows(tmp_path / "a.perplexity.jsonl")
+    assert (piped["byte_count"], piped["logprob"]) == (9, on_disk["logprob"])

@@ -6,6 +6,7 @@ import pytest
 
 from logitd.batch import pipeline
 from logitd.batch.models import remote
+from tests.support.adapters import peft_model, saved
 from tests.support.files import LONG, model_with_bos, read_rows, write_rows
 from tests.support.server import Server, wait_until
 
@@ -64,6 +65,25 @@ def test_mistakes_leave_no_output(refusal, server, no_model):
     assert "--dtype has no effect" in refusal(command, ROWS, "--dtype", "float32")
     assert "/nothing" in refusal(["perplexity", "--url", server.url + "/nothing"], ROWS)
     assert "http://" in refusal(["perplexity", "--url", f"127.0.0.1:{server.port}"], ROWS)
+
+
+def test_an_adapter_that_is_unloaded_fails_the_run_and_no_row(run, server, monkeypatch, capsys):
+    adapter = saved(peft_model(model_with_bos()))
+    server.post("/v1/load_lora_adapter", lora_name="tuned", lora_path=str(adapter))
+    command, requests = ["score", "--url", server.url, "--model", "tuned"], REQUESTS[1:2]
+    own, other = run(command, [*requests, {"model": "other", **REQUESTS[1]}])
+    assert own["results"] == run("score", requests, model=adapter)[0]["results"]
+    assert other["error"]["param"] == "model"
+
+    connect = remote.RemoteModel.__init__
+
+    def connect_and_unload(*arguments):
+        connect(*arguments)
+        server.post("/v1/unload_lora_adapter", lora_name="tuned")
+
+    monkeypatch.setattr(remote.RemoteModel, "__init__", connect_and_unload)
+    assert run(command, requests, status=1) is None
+    assert "'tuned' is not served" in capsys.readouterr().err
 
 
 def test_a_server_that_changes_or_stops_fails_the_run_and_no_row(logitd, run, server, tmp_path, capsys, monkeypatch):

@@ -71,6 +71,7 @@ def test_parquet_columns_keep_their_types(run, tmp_path):
 
 def test_only_csv_guards_formulas(run, tmp_path):
     risky, safe = ["=1+1", "+cmd", "-2+3", "@SUM(A1)", "\t=1", " =1"], ["-5", "+1.5e3", "007", "a=b", "'x"]
+    risky += ["'@you' is a tag", "''=1"]  # Read back, these must not pass for texts that were guarded.
     rows = [{"text": "a cat", "=note": note} for note in risky + safe]
     for name in ("out.csv", "out.tsv"):
         written = run("perplexity", rows, output=name)

@@ -23,6 +23,8 @@ class Command(ABC):
     added: Types
     summed: tuple[str, ...] = ()  # The added columns that `add_to_totals` gets.
     text_column: str | None = None  # Set by those that read text files.
+    takes_requests = False  # Whether `Requests` stands in for it if the file holds those.
+    from_parquet = False
     on_progress: Callable[[float], None] | None = None  # Gets the share that is done of a row that takes long.
 
     @abstractmethod
@@ -55,6 +57,16 @@ class Command(ABC):
         own = {name: value for name, value in row.values.items() if name in layout.own}
         results = {"error": str(outcome)} if isinstance(outcome, LogitdError) else outcome
         return [head | own | {names[column]: results.get(column) for column in (*self.added, "error")}]
+
+    def _as_written(self, fields: Values) -> Any:
+        """Parquet gives every object the keys of all the others, as nulls, which a chat template would show."""
+        return _without_nulls(fields) if self.from_parquet else fields
+
+
+def _without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
 def text_in(row: Row, column: str) -> str:

@@ -37,7 +37,8 @@ class Requests(Command):
     def begin(self, row: Row, models: Sequence[Model]) -> Work:
         if isinstance(row.values.get("id"), list | dict):
             raise InvalidRequestError("id must be a text or a number", "id")
-        request = self._defaults | {k: value for k, value in row.values.items() if k != "id" and value is not None}
+        own = {name: value for name, value in row.values.items() if name != "id" and value is not None}
+        request = self._defaults | self._as_written(own)
         if self._flat and request.get(field := "return_hidden_states"):
             raise InvalidRequestError(f"{field} needs an output in JSON Lines", field)
         return Work([(models[0].score if self._flat else models[0].reply)(request)], next)

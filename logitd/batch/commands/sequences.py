@@ -11,7 +11,6 @@ import pyarrow as pa
 from logitd.batch.commands.base import FLAGS, FLOATS, INTS, Command, document_in
 from logitd.batch.models.base import ARRAYS_ONLY, Json, Model
 from logitd.batch.pipeline import Work
-from logitd.batch.reading.source import REQUEST
 from logitd.batch.records import Row, Types, Values, matching
 from logitd.batch.settings import ScoreSettings
 from logitd.errors import InvalidRequestError
@@ -24,11 +23,9 @@ _REQUEST_FLAGS = {"top_logprobs", "temperature", "return_entropy", "score_end_to
 
 
 class Sequences(Command):
-    from_parquet = False
-
     def __init__(self, settings: ScoreSettings) -> None:
-        self._shapes = [settings.columns] if settings.columns else _SHAPES
-        self.needs = self._shapes if settings.columns else [*_SHAPES, REQUEST]
+        self.needs = self._shapes = [settings.columns] if settings.columns else _SHAPES
+        self.takes_requests = not settings.columns
         self.defaults = settings.model_dump(include=_REQUEST_FLAGS, exclude_defaults=True)
         self.added = {
             "logprob": pa.float64(),
@@ -53,7 +50,7 @@ class Sequences(Command):
         if all(isinstance(part, list) for part in parts):
             chat = {column: value for column in _CHAT_COLUMNS if (value := _decoded(row, column))}
             chat["messages"] = [message for part in parts for message in part]
-            call = model.score(request | (_without_nulls(chat) if self.from_parquet else chat))
+            call = model.score(request | self._as_written(chat))
             return Work([call], partial(self._finish, 0, sum(map(_is_reply, parts[0])) if len(parts) > 1 else 0))
         texts = [document_in(row, column) for column in shape]
         ids = model.prompt_ids("".join(texts))
@@ -102,13 +99,6 @@ def _decoded(row: Row, column: str) -> Any:
         return orjson.loads(value)
     except orjson.JSONDecodeError as error:
         raise InvalidRequestError(f"{column} is a text, and not JSON: {error}") from None
-
-
-def _without_nulls(value: Any) -> Any:
-    """Parquet gives every object the keys of all the others."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
 def _is_reply(message: Any) -> bool:

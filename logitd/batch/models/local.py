@@ -12,7 +12,7 @@ from logitd.encoding.scoring import score_reply
 from logitd.engine.config import EngineConfig
 from logitd.engine.engine import Engine
 from logitd.engine.request import DEFAULT_ADAPTER
-from logitd.errors import EngineError, InvalidRequestError
+from logitd.errors import EngineError, InvalidRequestError, StartupError
 from logitd.frontend.dispatch import BlockingDispatcher
 from logitd.frontend.frontend import Frontend
 from logitd.frontend.job import Job
@@ -30,6 +30,11 @@ _LEAST_KEPT_TOKENS = 1 << 15
 class LocalModel(Model):
     def __init__(self, config: EngineConfig, limits: Limits, *, forgets: bool = True) -> None:
         """Unless it `forgets`, the cache fills up, which takes gigabytes and only serves rows that lie far apart."""
+        if any(module.partition("=")[0] != DEFAULT_ADAPTER for module in config.lora_modules):
+            raise StartupError(
+                "--lora-modules names an adapter that this command would never use; "
+                f"give the adapter as the model, or name it {DEFAULT_ADAPTER}"
+            )
         with ExitStack() as stack:
             self._engine = Engine(config)
             stack.callback(self._engine.close)

@@ -105,9 +105,12 @@ class RemoteModel(Model):
                 raise LogitdError(f"{self._shown} gave status {response.status_code}, and no reply of logitd") from None
             if code in ("overloaded", "aborted") and not self._closed.wait(_RETRY_SECONDS):
                 continue
-            if response.status_code in (400, 413) or param == "model":
+            # If the run's own adapter has been unloaded, no row is at fault.
+            names_another_model = param == "model" and body and body.get("model") != self._choice.get("model")
+            if response.status_code in (400, 413) or names_another_model:
                 raise InvalidRequestError(message, param, code)
-            if code == "engine_error" and self._http.get("/health").is_success:
+            if code == "engine_error":
+                self._send("/health")  # It raises if the whole engine has failed.
                 raise CallError(message)
             advice = "; give its key in LOGITD_API_KEY or --api-key" if response.status_code == 401 else ""
             raise LogitdError(f"{self._shown} says: {message}{advice}")

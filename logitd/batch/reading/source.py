@@ -23,20 +23,30 @@ from logitd.errors import StartupError
 
 Needs = Sequence[tuple[str, ...]]  # Sets of columns, of which the input must have one.
 
-REQUEST = ("continuations",)
 _ESCAPED_BYTE = re.compile("[\udc80-\udcff]")
 _PIECE = 1 << 20
 
 
 class Source:
-    """`text_column` is where a text file's content goes. Without one, text files are not expected."""
+    """`text_column` is where a text file's content goes. Without one, text files are not expected.
+
+    With `takes_requests`, a file of /v1/logprobs requests will do in place of the `needs`.
+    """
 
     def __init__(
-        self, paths: list[Path], needs: Needs, stack: ExitStack, text_column: str | None = None, as_text: bool = False
+        self,
+        paths: list[Path],
+        needs: Needs,
+        stack: ExitStack,
+        *,
+        text_column: str | None,
+        as_text: bool,
+        takes_requests: bool,
     ) -> None:
         self.columns: Types = {}  # The user's own. Those of JSON are called text until `infer_types`.
         self.count: int | None = None  # Unknown for a stream.
         self.requests = self.is_parquet = False
+        self._takes_requests = takes_requests
         self._needs = needs
         self._read: Callable[[], Iterator[Row]]
         self._typed = True
@@ -46,11 +56,11 @@ class Source:
                 self._open_parquet(sorted(path.glob("[!._]*.parquet")))
                 return
             by_name = None if text_column else False
-            opened = open_file(path, stack, as_text=as_text or by_name, may_stream=REQUEST in needs)
+            opened = open_file(path, stack, as_text=as_text or by_name, may_stream=takes_requests)
             if opened.kind != "text" and len(paths) == 1:
                 self._open_table(opened, bool(text_column))
                 return
-        self._open_texts(paths, opened, text_column or "", as_text or None)
+        self._open_texts(paths, opened, stack, text_column or "", as_text or None)
 
     def rows(self, settings: bytes) -> Iterator[Row]:
         digest = blake2b(settings, digest_size=8)
@@ -66,7 +76,7 @@ class Source:
         if opened.kind == "parquet":
             self._open_parquet([opened.file])
             return
-        self.requests = REQUEST in self._needs and opened.requests
+        self.requests = self._takes_requests and opened.requests
         if self.requests and is_one_per_line(opened.head):
             self._read = partial(_parse, opened.file, request_lines)
             self.count = sum(1 for _ in self._read()) if opened.file.seekable() else None
@@ -87,16 +97,26 @@ class Source:
         if not parts:
             raise StartupError("it is a folder that holds no Parquet parts; name a file")
         self.columns, self.is_parquet = parquet_types(parts), True
-        self.requests = REQUEST in self._needs and REQUEST[0] in self.columns
-        self._check_columns(list(self.columns))
+        self.requests = self._takes_requests and "continuations" in self.columns
+        if not self.requests:
+            self._check_columns(list(self.columns))
         self._read = lambda: _numbered(parquet_rows(parts))
         self._survey()
 
-    def _open_texts(self, paths: list[Path], first: Opened, column: str, as_text: bool | None) -> None:
+    def _open_texts(
+        self, paths: list[Path], first: Opened, stack: ExitStack, column: str, as_text: bool | None
+    ) -> None:
+        """There may be more files than can be open at once. Only pipes stay open, since they can be read only once."""
+        kept = {paths[0]: first}
+        for path in paths:
+            if path not in kept and (path == STANDARD_STREAM or not path.is_file()):
+                with _blaming(path):
+                    kept[path] = open_file(path, stack, as_text=as_text)
+
         def read() -> Iterator[Row]:
             for number, path in enumerate(paths, 1):
-                with _blaming(path), ExitStack() as stack:
-                    opened = first if number == 1 else open_file(path, stack, as_text=as_text)
+                with _blaming(path), ExitStack() as briefly:
+                    opened = kept.get(path) or open_file(path, briefly, as_text=as_text)
                     if opened.kind != "text":
                         raise StartupError("only text files can be read several at once; --text reads any file as one")
                     _check_encoding(opened.file)
@@ -124,7 +144,7 @@ class Source:
 
     def _check_columns(self, names: list[str], advice: str = "") -> None:
         if not self._suffices(names):
-            choices = [need for need in self._needs if need != REQUEST]
+            choices = self._needs
             if len(choices) == 1:
                 choices = [tuple(column for column in choices[0] if not matching(column, names))]
             wanted = ", or ".join(" and ".join(map(repr, need)) for need in choices)
