@@ -25,6 +25,7 @@ from logitd.frontend.limits import Limits
 from logitd.settings import split_settings
 
 NAME = "logitd"
+TOKENIZER_FILES = "tokenizer_files"  # --tokenizer, since `hf` means AutoTokenizer by the plain name.
 _MAX_GEN_TOKS = 256
 
 
@@ -56,7 +57,7 @@ class Harness(TemplateLM):  # type: ignore[misc]
         if options.tokenizer:
             self._encode = AutoTokenizer.from_pretrained(options.tokenizer).encode
         self._encode = lru_cache(4)(self._encode)  # Each choice encodes its question again.
-        self._prefix = model.detokenize([self.prefix_token_id])
+        self._prefix = model.detokenize(model.frontend.inputs.ids([self.prefix_token_id], "prefix_token_id"))
         # `hf` decodes a reply by itself, which drops its first space with a SentencePiece-style tokenizer.
         self._dropped = "" if model.detokenize(model.tokenize("a a")[-1:]).startswith(" ") else " "
         self._seed = int(np.random.get_state()[1][0])  # type: ignore[index]  # From lm-eval's --seed.
@@ -67,8 +68,9 @@ class Harness(TemplateLM):  # type: ignore[misc]
         flags = {"generation_config": "auto"}  # The model's own penalties apply, as in `hf`.
         flags |= {"model" if name == "pretrained" else name: value for name, value in arguments.items()}
         flags.pop("trust_remote_code", None)  # It is meant for data sets too.
+        files = flags.pop(TOKENIZER_FILES, None)
         config, limits, options = split_settings(flags, EngineConfig, Limits, HarnessOptions)
-        return cls(LocalModel(config, limits), options)
+        return cls(LocalModel(config.model_copy(update={"tokenizer": files or config.tokenizer}), limits), options)
 
     @property
     def eot_token_id(self) -> int | None:
@@ -115,6 +117,7 @@ class Harness(TemplateLM):  # type: ignore[misc]
         return self._answer("generate_until", requests, self._generation, disable_tqdm)
 
     def _loglikelihood_tokens(self, requests: list[Any], **_: object) -> list[Any]:
+        """The base class demands it, though only its own `loglikelihood` calls it."""
         return [outcome for _, outcome in run_ahead(requests, lambda request: self._continuation(*request[1:]))]
 
     def _answer(self, kind: str, requests: list[Any], begin: Callable[..., Work], quiet: bool) -> list[Any]:

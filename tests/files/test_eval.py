@@ -1,6 +1,7 @@
 """`logitd eval` and `logitd perplexity`, against lm-eval's own `hf` back end in float32."""
 
 import json
+import shutil
 from functools import cache
 
 import lm_eval
@@ -97,6 +98,14 @@ def test_the_arguments_of_hf(evaluate, tasks, tmp_path):
     assert_same_as_hf(tmp_path / "results", hf_answers(model, tasks, names, max_length=20, tokenizer=None))
 
 
+def test_the_tokenizer_flag_gives_the_ids_of_the_files(evaluate, tasks, tmp_path):
+    """Unlike `tokenizer=` in --model_args, it does not ask for AutoTokenizer, whose ids differ on one of TEXTS."""
+    model = model_without_bos()
+    shutil.copytree(model, bare := tmp_path / "bare", ignore=shutil.ignore_patterns("tokenizer*"))
+    assert evaluate(bare, ["rolling"], "--tokenizer", model) == 0
+    assert_same_as_hf(tmp_path / "results", hf_answers(model, tasks, ["rolling"]))
+
+
 def test_the_guide(logitd, tasks, tmp_path):
     """The hub's data sets are out of a test's reach, so a small task takes the name of the guide's."""
     questions = write_rows(tmp_path / "sums.jsonl", [{"text": f"{n}+1="} for n in range(6)])
@@ -111,7 +120,11 @@ def test_the_guide(logitd, tasks, tmp_path):
 
 
 def test_mistakes_get_one_line(evaluate, capsys):
-    for words, cause in (([["nothing"]], "nothing"), ([["choices"], "--model_args", "peft=x"], "peft is not a")):
+    for words, cause in (
+        ([["nothing"]], "nothing"),
+        ([["choices"], "--model_args", "peft=x"], "peft is not a"),
+        ([["choices"], "--model_args", "prefix_token_id=99999"], "prefix_token_id holds 99999"),
+    ):
         assert evaluate(model_with_bos(), *words) == 1
         assert cause in capsys.readouterr().err.splitlines()[-1]
 
