@@ -195,7 +195,10 @@ def _flag(field: str) -> str:
 
 
 def _options(info: FieldInfo) -> dict[str, Any]:
-    """Values stay strings and omitted flags stay absent: the model converts, checks and fills in."""
+    """Values stay strings and omitted flags stay absent: the model converts, checks and fills in.
+
+    The flag of a list or a tuple may be repeated, and a tuple's also takes several values at once.
+    """
     about, kind = info.description or "", info.annotation
     options: dict[str, Any] = {"default": argparse.SUPPRESS, "required": info.is_required()}
     kinds = (kind, *get_args(kind))
@@ -208,7 +211,7 @@ def _options(info: FieldInfo) -> dict[str, Any]:
     if get_origin(kind) is list:
         options["action"], about = "append", f"{about}; may be repeated"
     elif get_origin(kind) is tuple:
-        options["nargs"] = "+"
+        options["action"], options["nargs"] = "extend", "+"
     elif not (info.is_required() or info.default_factory) and info.default is not None and info.default is not False:
         about = f"{about} (default: {'on' if info.default is True else info.default})"
     return {**options, "help": about.replace("%", "%%")}

@@ -12,8 +12,6 @@ _TABLES = "CSV, TSV, JSON, JSON Lines or Parquet, gzipped or not; - is standard 
 
 
 class FileSettings(BaseModel):
-    """A list's flag is repeated, and a tuple's takes all its values at once."""
-
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     default_name: ClassVar[str]

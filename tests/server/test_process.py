@@ -37,6 +37,11 @@ def test_a_bad_flag_is_one_line(flags, advice, capsys, monkeypatch):
     assert stop.value.code and advice in line
 
 
+def test_a_flag_that_takes_several_values_may_be_repeated():
+    flags = ["--lora-modules", "a=x", "b=y", "--lora-modules", "c=z"]
+    assert build_parser().parse_args(["serve", *flags]).lora_modules == ["a=x", "b=y", "c=z"]
+
+
 def test_a_taken_port_is_reported_before_the_model_is_looked_for(capsys):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert main(["serve", "no/such/model", "--port", str(taken.getsockname()[1])]) == 1
