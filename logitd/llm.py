@@ -54,7 +54,11 @@ class LLM:
             limits = limits.model_copy(update={"max_logprob_entries": limits.max_packed_logprob_entries})
         self._engine = Engine(config)
         self._close = weakref.finalize(self, self._engine.close)
-        self._frontend = Frontend(self._engine, config, limits)
+        try:
+            self._frontend = Frontend(self._engine, config, limits)
+        except BaseException:
+            self.close()  # A notebook keeps the traceback, and with it this object and the device's memory.
+            raise
         self.tokenizer = self._frontend.tokenizer
 
     @overload
@@ -177,6 +181,7 @@ class LLM:
         self._engine.load_adapter(lora_name, source, version=_version(weight_version)).result()
 
     def unload_lora_adapter(self, lora_name: str) -> None:
+        self._frontend.models.check_adapter_name(lora_name)
         self._engine.unload_adapter(lora_name).result()
 
     def sleep(self, level: Literal[1, 2] = 1) -> None:

@@ -1,5 +1,7 @@
 """The forms in which a trainer hands `LLM` its weights."""
 
+import threading
+
 import numpy as np
 import pytest
 import torch
@@ -50,6 +52,20 @@ def test_tensors_that_are_read_in_place_may_change_afterwards(llm):
 def test_other_things_are_refused(llm, weights):
     with pytest.raises(InvalidRequestError, match="weights must be"):
         llm.update_weights(weights)
+
+
+def test_a_bad_adapter_name_leaves_the_engine_alive():
+    with LLM(tiny_model(), max_model_len=64) as llm:
+        with pytest.raises(InvalidRequestError, match="lora_name"):
+            llm.unload_lora_adapter(["tuned"])
+        np.testing.assert_allclose(scores(llm), expected(tiny_model()), atol=1e-4)
+
+
+def test_a_start_that_fails_late_frees_the_model_while_its_error_is_held():
+    before = set(threading.enumerate())
+    with pytest.raises(StartupError, match="--chat-template") as held:
+        LLM(tiny_model(), max_model_len=64, chat_template="no/such/file")
+    assert held.traceback and "logitd-engine" not in {thread.name for thread in set(threading.enumerate()) - before}
 
 
 def test_a_subset_equals_a_full_update(llm):
