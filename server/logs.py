@@ -27,6 +27,7 @@ _PARAMETERS = {
     *("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "frequency_penalty", "presence_penalty"),
     *("logprobs", "top_logprobs", "prompt_logprobs", "logprobs_mode", "logprobs_format", "echo", "return_entropy"),
     *("temp_scaled_logprobs", "top_p_normalized_logprobs", "include_logprobs_decode_token", "score_end_token"),
+    *("thinking_token_budget", "return_sampling_mask", "return_routed_experts", "return_hidden_states"),
     *("stop", "stop_token_ids", "include_stop_str_in_output", "skip_special_tokens", "return_token_ids"),
 }
 

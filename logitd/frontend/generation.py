@@ -56,8 +56,9 @@ class Generation(Job):
         self.params = params
         self.reporting = reporting
         self.n_choices = len(sources)
-        # Each choice spells the echo out again.
+        # Each choice spells out the echo again, and the prompt's experts.
         self.input_bytes += sum(4 * len(source.prompt.echo.text) for source in sources if source.prompt.echo)
+        self.input_bytes += sum(reporting.replay.prompt_bytes(source.prompt.ids) for source in sources)
         self._asked_stop_ids = frozenset(() if params.stop_token_ids is None else map(int, params.stop_token_ids))
         self._choices = [_Choice(source, text, rules) for source in sources]
 

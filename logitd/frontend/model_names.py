@@ -41,6 +41,11 @@ class ModelNames:
         adapters = ", and /v1/models lists its adapters" if self._engine.adapters else ""
         raise UnknownModelError(f"model {name!r:.200} is not served here; the model is {self.served[0]!r}{adapters}")
 
+    def parent(self, name: str) -> str | None:
+        """The base's name, if this one is an adapter's."""
+        own = DEFAULT_ADAPTER if self._own_base and name in self.served else name
+        return self.base if {name, own} & self._engine.adapters.keys() else None
+
     def in_reply(self, name: str | None) -> str:
         return self.served[0] if not name or name == DEFAULT_ADAPTER or name in self.served else name
 

@@ -60,6 +60,10 @@ class Replay:
             prompt, prompt_scores=ScoreSpec(experts=self.experts), score_from=min(self._start + 1, len(prompt))
         )
 
+    def prompt_bytes(self, prompt: PromptIds) -> int:
+        """About what one choice's copy of the prompt's experts takes, as an array and in base64."""
+        return 4 * self.experts * (len(prompt) - self._start)
+
     def routed_experts(self, prompt: PromptIds, columns: list[NDArray[np.int32]]) -> NDArray[np.unsignedinteger]:
         """From the prompt's column and those of the generated rows, in vLLM's shape and type."""
         shape, rows = self._shape, np.concatenate(columns)[int(self._start == len(prompt)) :]

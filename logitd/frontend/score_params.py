@@ -13,7 +13,7 @@ from logitd.frontend.unsupported import UNSUPPORTED
 _GENERATION_FIELDS = {"stream": False} | defaults_of(
     SamplingParams,
     *("logprobs", "prompt_logprobs", "logprobs_mode", "top_p_normalized_logprobs", "truncate_prompt_tokens"),
-    *("allowed_token_ids", "bad_words", "logit_bias"),
+    *("allowed_token_ids", "bad_words", "logit_bias", "return_routed_experts", "return_sampling_mask"),
 )
 
 

@@ -61,7 +61,8 @@ class ResponsesReply(GenerationReply):
         return super().held_bytes + len(self._rows)
 
     def sign(self, request_id: str, model: str) -> None:
-        self.head.update(id=f"resp_{request_id}", object="response", created_at=int(time.time()), model=model)
+        self.head.update(id=f"{self.id_prefix}_{request_id}", object="response")
+        self.head.update(created_at=int(time.time()), model=model)
 
     def whole(self) -> Json:
         response: Json = self._new_events()[-1]["response"]
@@ -102,7 +103,7 @@ class ResponsesReply(GenerationReply):
             self._reasoning = self._reasoning or self._open(Reasoning(len(self._items), self._carries_reasoning))
             self._events.append(self._reasoning.extend(output.reasoning))
         if self._reasoning and (output.text or output.tool_calls or output.finish_reason):
-            self._close_reasoning(self._reasoning)
+            self._close_reasoning(self._reasoning, output)
         if output.text:
             self._extend_message(output.text)
         for call in output.tool_calls:
@@ -117,15 +118,18 @@ class ResponsesReply(GenerationReply):
         self._events += item.open()
         return item
 
-    def _close_reasoning(self, reasoning: Reasoning) -> None:
+    def _close_reasoning(self, reasoning: Reasoning, output: CompletionOutput) -> None:
         """Its tokens run through the closing tag and the white space after that."""
+        self._reasoning = None
+        if reasoning is not self._items[0]:  # gpt-oss may reason after it has spoken. The message has those tokens.
+            self._events += reasoning.close("completed" if output.text or output.tool_calls else "incomplete")
+            return
         pieces = [self._token_bytes[token] for token in self._ids]
         end = re.search(re.escape(self._reasoning_closer.encode()) + rb"\s*", b"".join(pieces))
         tokens = bisect_right([*accumulate(map(len, pieces))], end.end()) if end else len(pieces)
         self._reasoning_tokens = self._reported_tokens = tokens
         reasoning.logprobs = self._entries(0, tokens)
         self._events += reasoning.close("completed" if end else "incomplete")
-        self._reasoning = None
 
     def _extend_message(self, text: str) -> None:
         self._message = self._message or self._open(Message(len(self._items)))

@@ -47,6 +47,7 @@ def add_inference_routes(router: Router) -> None:
             raise InvalidRequestError("echo needs a route that returns text; use prompt_logprobs", "echo")
         shared = {name: value for name in ("model", "cache_salt", "priority") if (value := getattr(body, name))}
         params = params.model_copy(update=shared) if shared else params
+        body.model = params.model  # The reply names it.
         prompt = as_list(body.token_ids, "token_ids", "a list of token ids")
         generation = frontend.complete([prompt], params, field="token_ids", default_max_tokens=None)
         return GenerateReply(generation, body, params, table)

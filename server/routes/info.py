@@ -44,19 +44,24 @@ def add_info_routes(router: Router) -> None:
         """Prometheus metrics."""
         return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
+    def describe(name: str) -> schemas.Model:
+        """It cannot fail, since a trainer may unload an adapter at any time."""
+        names, longest = service.models, service.engine.max_model_len
+        root = frontend.config.model if name in names.served else name
+        parent = names.parent(name)
+        return schemas.Model(id=name, created=service.started_at, root=root, parent=parent, max_model_len=longest)
+
     @app.get("/v1/models")
     async def models() -> schemas.Models:
         """The model under each of its names, and then the adapters."""
-        return schemas.Models(data=[await model(name) for name in service.models.listed])
+        return schemas.Models(data=[*map(describe, service.models.listed)])
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> schemas.Model:
         """The model under one of its names, or an adapter."""
-        names, longest = service.models, service.engine.max_model_len
-        parent = names.base if names.adapter(name) in service.engine.adapters else None
-        name = name if name in names.listed else names.served[0]
-        root = frontend.config.model if name in names.served else name
-        return schemas.Model(id=name, created=service.started_at, root=root, parent=parent, max_model_len=longest)
+        names = service.models
+        names.adapter(name)  # It refuses an unknown one.
+        return describe(name if name in names.listed else names.served[0])
 
     @app.get("/tokenizer_info")
     async def tokenizer_info() -> schemas.TokenizerInfo:

@@ -26,11 +26,13 @@ from logitd.server.routes.router import Router
 
 logger = logging.getLogger(__name__)
 
-WEIGHT_PATHS: tuple[str, ...] = ("/pause", "/update_weights", "/resume", "/reset_prefix_cache", "/sleep", "/wake_up")
-WEIGHT_PATHS += tuple(f"{start}/{verb}_lora_adapter" for start in ("/v1", "") for verb in ("load", "unload"))
+WEIGHT_PATHS = (
+    *("/pause", "/update_weights", "/resume", "/reset_prefix_cache", "/sleep", "/wake_up", "/is_sleeping"),
+    *("/v1/load_lora_adapter", "/v1/unload_lora_adapter", "/load_lora_adapter", "/unload_lora_adapter"),
+)
 
 
-def folder_of(body: TensorsBody, field: str, root: Path) -> Path:
+def _folder_of(body: TensorsBody, field: str, root: Path) -> Path:
     """Where the tensors are: in the body, or in the folder that a field names."""
     if (name := getattr(body, field)) is None and body.upload:
         return body.upload.parent
@@ -49,8 +51,8 @@ def folder_of(body: TensorsBody, field: str, root: Path) -> Path:
     return Path(folder)
 
 
-def adapter_of(body: LoadAdapterBody, root: Path) -> AdapterSource:
-    folder = folder_of(body, "lora_path", root)
+def _adapter_of(body: LoadAdapterBody, root: Path) -> AdapterSource:
+    folder = _folder_of(body, "lora_path", root)
     if body.upload and body.adapter_config is None:
         raise InvalidRequestError("adapter_config is missing; put PEFT's config in the query", "adapter_config")
     if body.adapter_config is not None and not body.upload:
@@ -81,7 +83,7 @@ def add_weight_routes(router: Router, root: Path) -> None:
     @router.post("/update_weights", UpdateWeightsBody, schemas.WeightUpdate, control=True)
     def update_weights(body: UpdateWeightsBody) -> Pending:
         """Load a checkpoint, whole or not at all."""
-        folder = folder_of(body, "weight_dir", root)
+        folder = _folder_of(body, "weight_dir", root)
         return Pending(engine.update_weights(folder, version=body.weight_version, subset=body.subset), updated)
 
     @router.post("/resume", Body, schemas.WeightState, control=True)
@@ -100,7 +102,7 @@ def add_weight_routes(router: Router, root: Path) -> None:
     def load_lora_adapter(body: LoadAdapterBody) -> Pending:
         """Load or replace an adapter, whole or not at all."""
         router.service.models.check_adapter_name(body.lora_name, replacing=body.load_inplace)
-        loaded = engine.load_adapter(body.lora_name, adapter_of(body, root), version=body.weight_version)
+        loaded = engine.load_adapter(body.lora_name, _adapter_of(body, root), version=body.weight_version)
         return Pending(loaded, partial(state, "loaded"))
 
     @router.post("/unload_lora_adapter", UnloadAdapterBody, schemas.WeightState, control=True)

@@ -45,6 +45,8 @@ def test_every_route_takes_an_adapter_as_its_model(tuned, adapted, checkpoints):
         reply = tuned.post(path, model="tuned", **body)
         assert (reply["model"], reply["system_fingerprint"]) == ("tuned", fingerprint)
     assert reply["choices"][0]["weight_versions"] == [{"first_token": 0, "version": 3}]
+    reply = tuned.post("/inference/v1/generate", token_ids=IDS, sampling_params={"model": "tuned", "max_tokens": 1})
+    assert (reply["model"], reply["system_fingerprint"]) == ("tuned", fingerprint)
     assert [(one.id, one.parent) for one in tuned.openai.models.list()] == [("small", None), ("tuned", "small")]
 
     tuned.post("/unload_lora_adapter", lora_name="tuned")

@@ -89,6 +89,8 @@ def test_bad_counts(refuses, count):
         (GENERATE, "token_ids", [[5], [6]]),
         (SCORE, "truncate_prompt_tokens", 1),
         (SCORE, "prompt_logprobs", 0),
+        (SCORE, "return_routed_experts", True),
+        (SCORE, "return_sampling_mask", True),
         (GENERATE, "temperature", 0),
         (GENERATE, "token_ids", "text"),
         ("/tokenize", "prompt", None),
@@ -138,6 +140,7 @@ def test_model_names(guarded):
 
 def test_unknown_routes_and_methods(server):
     assert "--enable-weight-updates" in server.refusal("/update_weights", 404)["message"]
+    assert "--enable-weight-updates" in server.http.get("/is_sleeping").json()["error"]["message"]
     reply = server.http.get(COMPLETIONS)
     assert (reply.status_code, reply.headers["allow"]) == (405, "POST")
     assert set(reply.json()["error"]) == {"message", "type", "param", "code"}

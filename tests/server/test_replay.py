@@ -78,6 +78,14 @@ def test_hidden_states_rebuild_the_whole_distribution(flagged):
     np.testing.assert_allclose(result["selected_logprobs"][1:], rebuilt[:, 5:6], atol=1e-3)
 
 
+def test_each_choices_copy_of_the_experts_counts_as_held_memory(flagged):
+    def held(**fields):
+        return flagged._llm._frontend.complete([PROMPT], SamplingParams(n=64, max_tokens=1, **fields)).held_bytes
+
+    choices = flagged.complete(PROMPT, n=64, max_tokens=1)["choices"]
+    assert held() - held(return_routed_experts=False) >= sum(experts_of(choice).nbytes for choice in choices) * 2
+
+
 def test_what_cannot_be_given_is_refused(flagged, server):
     for fields in ({}, {"top_k": 5, "temperature": 0}, {"top_k": 5, "logprobs": 0}):
         error = flagged.refusal("/v1/completions", prompt="a", return_sampling_mask=True, **fields)

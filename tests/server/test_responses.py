@@ -1,15 +1,24 @@
 """/v1/responses, against chat's replies and against the SDK's types, which are generated from OpenAI's schema."""
 
 import json
+import shutil
 from typing import Annotated, Literal
 
+import numpy as np
 import openai
 import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import BaseModel, Field, TypeAdapter
 
+from logitd import LLM
+from logitd.encoding.rows import TokenTable
+from logitd.engine.updates import Update, WeightsId
 from logitd.server import schemas
+from logitd.server.responses.body import ResponsesBody
+from logitd.server.responses.reply import ResponsesReply
+from tests.support.models import tiny_model
 from tests.support.pages import ADDRESS, run_page
+from tests.support.real_templates import VOCAB_SIZE, folder_for, template_text
 from tests.support.server import strict_json
 from tests.support.tokenizers import WEATHER, pieces_tokenizer
 
@@ -165,6 +174,26 @@ def test_reasoning_is_an_item_with_its_own_tokens(thinker, body, chat_body, kind
     assert entries_of(reasoning) + entries_of(answer) == choice["logprobs"]["content"]
     assert "".join(entry["token"] for entry in entries_of(reasoning)).rstrip().endswith("</think>")
     assert response["usage"]["output_tokens_details"] == {"reasoning_tokens": len(entries_of(reasoning))}
+
+
+def test_reasoning_that_starts_again_in_a_stream_repeats_no_entry(tmp_path):
+    for source in (tiny_model(vocab_size=VOCAB_SIZE), folder_for(template_text("gptoss"))):
+        shutil.copytree(source, tmp_path, dirs_exist_ok=True)
+    messages = [f"<|channel|>{name}<|message|>a" for name in ("analysis", "commentary", "analysis", "final")]
+    with LLM(tmp_path, max_model_len=1024) as llm:
+        ids = llm.tokenizer.encode("<|end|><|start|>assistant".join(messages), add_special_tokens=False)
+        body = ResponsesBody(input="a", include=LOGPROBS, return_token_ids=True)
+        job = body.as_chat(llm._frontend)
+        table = TokenTable(llm.tokenizer.token_strings, llm.tokenizer.token_bytes)
+        reply = ResponsesReply(job, body, table, llm.tokenizer)
+    for place, token in enumerate(ids, 1):  # No random model would write these, so they stand in for the engine's.
+        row = np.zeros(1, job.request.scores.dtype)
+        row["token_id"], reason = token, "length" if place == len(ids) else None
+        job.receive(Update(job.request, 0, WeightsId(0, ""), None, token, row.tobytes(), reason, None))
+        events = bytes(reply.stream_events())
+    output = json.loads(events.rpartition(b"\ndata: ")[2])["response"]["output"]
+    assert [item["type"] for item in output] == ["reasoning", "message", "reasoning"]
+    assert [entry["token_id"] for item in output for entry in entries_of(item)] == ids
 
 
 @pytest.mark.parametrize(("effort", "kind", "tokens"), [("high", "reasoning", 3), ("none", "message", 0)])
