@@ -98,7 +98,7 @@ def build_parser() -> argparse.ArgumentParser:
         about_files = settings.model_fields["files"].description
         command.add_argument("files", nargs="+" if many else 1, metavar="FILE", help=about_files)
         _add_flags(command, name, settings, "files")
-        _add_engine_flags(command, *["model"] * compares)
+        _add_engine_flags(command, *(["model"] if compares else []))
 
     command = add_command("eval", "MODEL --tasks TASK...", "run lm-eval's tasks in this process")
     command.epilog = "All other flags are those of `lm-eval run`, such as --num_fewshot, --limit and --output_path."
@@ -169,9 +169,8 @@ def _pair(arguments: Arguments, settings: FileSettings) -> list[ModelChoice]:
         sides.append((own, own.pop("model") if own["model"].startswith(("http://", "https://")) else url))
     local = sum(not url for _, url in sides)
     shared = {"gpu_memory_utilization": 0.45} | arguments if local == 2 else arguments  # They may share a card.
-    return [
-        _choice((shared if not (url and local) else {"command": "compare"}) | own, settings, url) for own, url in sides
-    ]
+    for_servers = {"command": "compare"} if local else shared  # Where no model here takes them, they are refused.
+    return [_choice((for_servers if url else shared) | own, settings, url) for own, url in sides]
 
 
 def _choice(arguments: Arguments, settings: FileSettings, url: str | None) -> ModelChoice:

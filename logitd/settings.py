@@ -1,5 +1,6 @@
 """Flags, from keywords or the command line, dealt out to the settings models."""
 
+import os
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -27,3 +28,7 @@ def read_settings(
         mistake = error.errors()[0]  # Its input is left out, since that may be a key.
         where = spell(str(mistake["loc"][0])) + ": " if mistake["loc"] else ""
         raise StartupError(f"{where}{mistake['msg']}{advice}") from None
+
+
+def keys_in_environment() -> list[str]:
+    return os.environ.get("LOGITD_API_KEY", "").replace(",", " ").split()

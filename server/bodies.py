@@ -11,7 +11,7 @@ from pydantic import BeforeValidator, ConfigDict, Field, Json, model_validator
 from logitd.engine.sleep import TAGS, Tag
 from logitd.errors import InvalidRequestError
 from logitd.frontend.fields import Int, Messages, Prompts, RequestModel, Text, TokenIds
-from logitd.frontend.open_params import MOST_FIELDS, Body, OpenModel
+from logitd.frontend.open_params import MOST_FIELDS, Body, OpenModel, open_config
 from logitd.frontend.params import ChatOptions, ChatParams, Priority, SamplingParams
 
 # The JSON parser holds the GIL, and so stops every stream, except while it calls a Python function.
@@ -22,11 +22,6 @@ _YIELDING: dict[str, Any] = {
     "object_hook": lambda fields: fields,
 }
 _MOST_PARTS = 2**19  # Lists, objects and strings. It has no such hook for a list or a string.
-
-
-def _open(**example: Any) -> ConfigDict:
-    """Unknown fields pass, so that they can be logged. The example is for the OpenAPI document."""
-    return ConfigDict(extra="allow", json_schema_extra={"examples": [example]})
 
 
 class StreamOptions(RequestModel):
@@ -47,21 +42,21 @@ class OpenAIBody(StreamableBody):
 
 
 class CompletionBody(OpenAIBody, SamplingParams):
-    model_config = _open(prompt="The sky is", logprobs=3)
+    model_config = open_config(prompt="The sky is", logprobs=3)
 
     prompt: Prompts = None
     prompt_token_ids: Prompts = Field(None, description="overrides prompt")
 
 
 class ChatBody(OpenAIBody, ChatParams):
-    model_config = _open(messages=[{"role": "user", "content": "Hello"}], max_tokens=16, logprobs=True)
+    model_config = open_config(messages=[{"role": "user", "content": "Hello"}], max_tokens=16, logprobs=True)
 
     messages: Messages | None = None
     prompt_token_ids: TokenIds | None = Field(None, description="overrides messages")
 
 
 class GenerateParams(OpenModel, SamplingParams):
-    model_config = _open(max_tokens=16, logprobs=0)
+    model_config = open_config(max_tokens=16, logprobs=0)
 
 
 class GenerateBody(StreamableBody):
@@ -79,7 +74,7 @@ class GenerateBody(StreamableBody):
 
 
 class TokenizeBody(Body, ChatOptions):
-    model_config = _open(prompt="The sky")
+    model_config = open_config(prompt="The sky")
 
     prompt: Text | None = None
     messages: Messages | None = None

@@ -1,11 +1,12 @@
 """The settings that only the server has. A field's description is its help text."""
 
 import ipaddress
-import os
 from pathlib import Path
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, DirectoryPath, Field
+
+from logitd.settings import keys_in_environment
 
 MIB = 2**20
 
@@ -18,7 +19,7 @@ class ServerSettings(BaseModel):
     served_model_name: list[str] = Field([], description="the model's name in the API, in place of MODEL")
 
     api_key: list[Annotated[str, Field(pattern=r"^[!-~]+$")]] = Field(
-        default_factory=lambda: os.environ.get("LOGITD_API_KEY", "").replace(",", " ").split(),
+        default_factory=keys_in_environment,
         repr=False,
         description="a key that callers must send, in place of those in LOGITD_API_KEY",
     )

@@ -12,7 +12,7 @@ _MARGIN = 256  # Tokens. A cut changes only the tokens beside it, and never this
 _BATCH_CHARACTERS = 1 << 19
 _LONGEST_TEXT = 1 << 22  # Characters, where no limit on tokens bounds the work.
 # Inside a run of digits, spaces or one letter, the tokens depend on where the run began. Here none is running.
-_WORD_GAP = re.compile(r"(?<=\S)\s(?=\S)")
+WORD_GAP = re.compile(r"(?<=\S)\s(?=\S)")
 _TOO_LONG = "context_length_exceeded"
 
 T = TypeVar("T")
@@ -85,7 +85,7 @@ def needed_part(count: CountTokens, text: str, length: Length) -> slice:
 def _start_of_end(count: CountTokens, text: str, keep: int, length: Length) -> int:
     longest, searched = max(_LONGEST_TEXT, 4 * _CHARACTERS_PER_TOKEN * keep), len(text)
     for size in _doubling(keep, min(len(text), longest)):
-        gap = _WORD_GAP.search(text, len(text) - size, searched)
+        gap = WORD_GAP.search(text, len(text) - size, searched)
         if gap and count(text[gap.start() :]) > keep + _MARGIN:
             return gap.start()
         searched = len(text) - size

@@ -20,8 +20,9 @@ from logitd.batch.reading.source import Source
 from logitd.batch.records import Record, Row, to_json
 from logitd.batch.scorer import Scorer, joint_fingerprint
 from logitd.batch.settings import ClassifySettings, CompareSettings, FileSettings, PerplexitySettings, ScoreSettings
-from logitd.batch.writing import jsonl, parquet
+from logitd.batch.writing.jsonl import JsonlWriter
 from logitd.batch.writing.output import Writer, form_of, open_writer
+from logitd.batch.writing.parquet import ParquetWriter
 from logitd.batch.writing.resume import START_AGAIN, Tally
 from logitd.errors import LogitdError, StartupError
 
@@ -92,9 +93,9 @@ def _prepare(settings: FileSettings, choices: Sequence[ModelChoice], stack: Exit
         takes_requests=command.takes_requests,
     )
     if isinstance(command, Sequences) and source.requests:
-        command = Requests(command.defaults, flat=form is not jsonl.Writer)
+        command = Requests(command.defaults, flat=form is not JsonlWriter)
     command.from_parquet = source.is_parquet
-    if form is parquet.Writer:
+    if form is ParquetWriter:
         source.infer_types()
     return source, Scorer(command, command.layout(source.columns), form)
 
@@ -129,7 +130,7 @@ def _identity(scorer: Scorer, choices: Sequence[ModelChoice], models: Sequence[M
         identity += config.model_dump_json(include=DECISIVE | given).encode()
     if settings := scorer.command.identity(models):
         identity += to_json(settings)
-    if scorer.form is parquet.Writer and not scorer.layout.requests:  # All parts must have one schema.
+    if scorer.form is ParquetWriter and not scorer.layout.requests:  # All parts must have one schema.
         identity += str(scorer.layout.types).encode()
     return identity
 

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 from pydantic import BaseModel, ConfigDict, Field, Json
 
 from logitd.frontend.params import MAX_TEMPERATURE, MIN_TEMPERATURE
+from logitd.settings import keys_in_environment
 
 _TABLES = "CSV, TSV, JSON, JSON Lines or Parquet, gzipped or not; - is standard input"
 
@@ -25,7 +26,7 @@ class FileSettings(BaseModel):
     part_seconds: float = Field(default=60, ge=0, description="how often a Parquet part is finished")
     url: str | None = Field(default=None, description="use this running server, and load no model")
     api_key: str = Field(
-        default_factory=lambda: next(iter(os.environ.get("LOGITD_API_KEY", "").replace(",", " ").split()), ""),
+        default_factory=lambda: next(iter(keys_in_environment()), ""),
         pattern=r"^[!-~]*$",
         repr=False,
         description="that server's key, in place of the first in LOGITD_API_KEY",

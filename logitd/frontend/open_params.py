@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator
-from typing import Self, cast
+from typing import Any, Self, cast
 
 from pydantic import ConfigDict, Field, model_validator
 
@@ -23,6 +23,11 @@ _ROUTE_FIELDS = {
     **dict.fromkeys(["max_output_tokens", "instructions", "lora_name"]),
     **defaults_of(ChatOptions),
 }
+
+
+def open_config(**example: Any) -> ConfigDict:
+    """Unknown fields pass, so that they can be logged. The example is for the OpenAPI document."""
+    return ConfigDict(extra="allow", json_schema_extra={"examples": [example]})
 
 
 class OpenModel(RequestModel):
@@ -57,9 +62,7 @@ class Body(OpenModel):
 
 
 class ScoreBody(Body, ScoreParams):
-    model_config = ConfigDict(
-        extra="allow", json_schema_extra={"examples": [{"context": "The sky is", "continuations": [" blue", " green"]}]}
-    )
+    model_config = open_config(context="The sky is", continuations=[" blue", " green"])
 
     def _unknown_names(self) -> Iterator[str]:
         yield from super()._unknown_names()

@@ -61,7 +61,7 @@ class Reporting:
         return budgets
 
     def prompt_view(self, rows: ScoreRows) -> Logprobs:
-        return Logprobs(rows, self._strings, False)
+        return Logprobs(rows, self._strings, _has_entropy=False)
 
     def generated_view(self, rows: ScoreRows) -> Logprobs:
         """Chosen ids take the place of the best k. With k = 0 the two layouts are the same bytes."""

@@ -5,13 +5,14 @@ import re
 from typing import Any, Literal, Self
 
 import orjson
-from pydantic import ConfigDict, Field, SkipValidation, model_validator
+from pydantic import Field, SkipValidation, model_validator
 
 from logitd.encoding.logprobs import Json
 from logitd.errors import InvalidRequestError
 from logitd.frontend.fields import Count, Int, RequestModel, Text
 from logitd.frontend.frontend import Frontend
 from logitd.frontend.generation import Generation
+from logitd.frontend.open_params import open_config
 from logitd.frontend.params import ChatOptions, GenerationParams
 from logitd.server.bodies import OpenAIBody
 from logitd.server.responses import chat_form
@@ -40,7 +41,7 @@ class ReasoningOptions(RequestModel):
 
 
 class ResponsesBody(OpenAIBody, GenerationParams, ChatOptions):
-    model_config = ConfigDict(extra="allow", json_schema_extra={"examples": [{"input": "Hi", "max_output_tokens": 16}]})
+    model_config = open_config(input="Hi", max_output_tokens=16)
 
     input: SkipValidation[str | list[Json]] = Field(default_factory=list)
     instructions: Text | None = None
@@ -88,7 +89,6 @@ class ResponsesBody(OpenAIBody, GenerationParams, ChatOptions):
             "tool_choice": chat_form.tool_choice(self.tool_choice),
             "response_format": chat_form.response_format(self.text.format),
             "reasoning_effort": self.reasoning.effort,
-            "chat_template_kwargs": self.chat_template_kwargs,
         }
         messages = chat_form.messages(self.instructions, self.input)
         try:

@@ -1,6 +1,5 @@
 """The three kinds of output item, and the stream events that open, extend and close each."""
 
-import json
 import secrets
 from abc import ABC, abstractmethod
 from typing import ClassVar
@@ -8,6 +7,7 @@ from typing import ClassVar
 from logitd.encoding.logprobs import Json
 from logitd.encoding.rows import RowList
 from logitd.server.responses import carried_reasoning
+from logitd.tokenization.chat.reading import json_object
 
 Entries = RowList | list[Json]  # A list is empty.
 
@@ -60,11 +60,8 @@ class Call(Item):
 
     def finish(self) -> list[Json]:
         """A call is complete if its arguments are, however the reply goes on."""
-        arguments, status = "".join(self._pieces), "completed"
-        try:
-            json.loads(arguments)
-        except (ValueError, RecursionError):
-            status = "incomplete"
+        arguments = "".join(self._pieces)
+        status = "incomplete" if json_object(arguments) is None else "completed"
         return [self._event("done", name=self._name, arguments=arguments), *self.close(status)]
 
     def _fields(self) -> Json:

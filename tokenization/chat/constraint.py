@@ -14,10 +14,10 @@ from numpy.typing import NDArray
 from logitd.errors import InvalidRequestError
 from logitd.tokenization.chat.grammar import CACHED_GRAMMARS, Grammar, check_length, unenforceable
 from logitd.tokenization.chat.matcher import failure, start_matcher
-from logitd.tokenization.chat.rehearsal import rehearse
+from logitd.tokenization.chat.walks import failed_walk
 from logitd.tokenization.tokenizer import Tokenizer
 
-_MOST_REHEARSALS = 32
+_MOST_WALKED_PIECES = 32
 # By the seconds that a sequence's last mask took. An ordinary grammar's rare slow mask must not queue behind the worst.
 _MASK_THREADS = {seconds: ThreadPoolExecutor(1, "logitd-masks") for seconds in (0.05, 0.002)}
 
@@ -38,9 +38,9 @@ class GrammarCompiler:
         matcher.compute_bitmask()  # Finds a grammar that nothing can satisfy.
         if matcher.is_error():
             raise unenforceable(failure(matcher), param)
-        for piece in grammar.doubtful[:_MOST_REHEARSALS]:
-            start = start_matcher(self._tokenizer, piece, rehearsing=True)
-            if not start.is_error() and (failed := rehearse(start, self._token_lengths)):
+        for piece in grammar.doubtful[:_MOST_WALKED_PIECES]:
+            start = start_matcher(self._tokenizer, piece, for_walk=True)
+            if not start.is_error() and (failed := failed_walk(start, self._token_lengths)):
                 raise unenforceable(failure(failed), param)
         return matcher
 

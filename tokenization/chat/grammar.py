@@ -14,9 +14,9 @@ from logitd.tokenization.chat.lark import ANY_TEXT, JSON_STYLE, LarkRules, conta
 from logitd.tokenization.chat.markup import CallFormat, Tags, Thinking
 from logitd.tokenization.chat.matcher import BYTES, failure, start_matcher
 from logitd.tokenization.chat.narrowing import narrow
-from logitd.tokenization.chat.rehearsal import may_be_costly
 from logitd.tokenization.chat.schema_document import SchemaDocument, UnenforceableError
 from logitd.tokenization.chat.tools import Function, Tools
+from logitd.tokenization.chat.walks import may_be_costly
 
 CACHED_GRAMMARS = 32
 _CACHED_SCHEMAS = 256  # Each of a request's tools has one.
@@ -122,7 +122,7 @@ def _joined(*parts: _Part) -> str:
 
 
 def _read_part(kind: str, value: Any, param: str) -> tuple[_Part, list[_Part]]:
-    """Return the part, and the pieces of it that are worth a rehearsal."""
+    """Return the part, and the pieces of it that are worth walking through first."""
     if kind == "json":
         return _read_schema(_schema_text(value, param))
     if kind == "arguments":

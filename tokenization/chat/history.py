@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from logitd.tokenization.chat.markup import CallFormat
-from logitd.tokenization.chat.probing import REASONING_KEYS, Message, Template, Tools
+from logitd.tokenization.chat.probing import REASONING_KEYS, Message, Template, ToolDefinitions
 
 
 def fit_calls(messages: list[Message], template: Template, form: CallFormat, *, for_reply: bool) -> list[Message]:
@@ -35,7 +35,7 @@ def fit_calls(messages: list[Message], template: Template, form: CallFormat, *, 
     return list(_one_call_per_turn(messages)) if template.takes_one_call_per_turn else messages
 
 
-def fit_tools(tools: Tools, template: Template) -> Tools:
+def fit_tools(tools: ToolDefinitions, template: Template) -> ToolDefinitions:
     return (
         [{**tool, "function": _whole(tool["function"])} for tool in tools or ()]
         if template.needs_whole_tools

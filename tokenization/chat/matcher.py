@@ -12,7 +12,7 @@ _STACK_BYTES = 1 << 30  # Over twice what the deepest grammars that a request ma
 _STEP_LEXER_FUEL = 2_000_000  # Bounds the time of one mask. Only a grammar that needs more pays for more.
 _ITEMS_IN_ROW = 50_000  # Each optional property takes four.
 _ITEMS_IN_STEP = 20_000_000  # An ambiguous grammar needs many. Its masks are slow, but hold up no other request.
-_ITEMS_IN_REHEARSED_STEP = 50_000
+_ITEMS_IN_WALKED_STEP = 50_000
 _stack_size_lock = threading.Lock()
 
 # llguidance's own words for these advise options that a request cannot set, or describe its insides.
@@ -24,13 +24,13 @@ _REASONS = {
 }
 
 
-def start_matcher(tokenizer: LLTokenizer, grammar: str, *, rehearsing: bool = False) -> LLMatcher:
+def start_matcher(tokenizer: LLTokenizer, grammar: str, *, for_walk: bool = False) -> LLMatcher:
     """llguidance recurses along chains of rules and `$ref`s, and overflowing a stack there would end the process."""
     limits = LLParserLimits(
         max_items_in_row=_ITEMS_IN_ROW,
-        # A rehearsal gets less, which leaves room for the reply that takes a harder path or goes on for longer.
-        step_max_items=_ITEMS_IN_REHEARSED_STEP if rehearsing else _ITEMS_IN_STEP,
-        step_lexer_fuel=_STEP_LEXER_FUEL // (2 if rehearsing else 1),
+        # A trial walk gets less, which leaves room for the reply that takes a harder path or goes on for longer.
+        step_max_items=_ITEMS_IN_WALKED_STEP if for_walk else _ITEMS_IN_STEP,
+        step_lexer_fuel=_STEP_LEXER_FUEL // (2 if for_walk else 1),
         verbose_errors=False,
     )
     with ThreadPoolExecutor(1, "logitd-grammar") as pool:

@@ -13,7 +13,7 @@ from logitd.tokenization.chat.markup import PROBE_NAME, THINKING_TAGS, CallForma
 from logitd.tokenization.encoder import Span, shared_length
 
 Message = dict[str, Any]
-Tools = Sequence[Mapping[str, Any]] | None
+ToolDefinitions = Sequence[Mapping[str, Any]] | None  # As a request has them.
 
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")  # Templates differ in which they read.
 
@@ -42,7 +42,7 @@ class Template:
         self.knows_role = lru_cache(64)(self._knows_role)
         self.drops_role = lru_cache(self._drops_role)
 
-    def render(self, messages: list[Message], tools: Tools = None, **options: Any) -> str:
+    def render(self, messages: list[Message], tools: ToolDefinitions = None, **options: Any) -> str:
         tools = [dict(tool) for tool in tools] if tools else None
         try:
             return str(
@@ -53,7 +53,7 @@ class Template:
                 f"The chat template refused these messages: {error!s:.300}", "messages"
             ) from error
 
-    def generation_spans(self, messages: list[Message], tools: Tools, **options: Any) -> list[Span]:
+    def generation_spans(self, messages: list[Message], tools: ToolDefinitions, **options: Any) -> list[Span]:
         """Where `render` writes the template's `{% generation %}` blocks."""
         render: Any = render_jinja_template  # It is declared to return only the text.
         options = self._source.special_tokens_map | options
@@ -217,7 +217,7 @@ class Rendering(NamedTuple):
     text: str
     template: Template
     messages: list[Message]
-    tools: Tools
+    tools: ToolDefinitions
     options: dict[str, Any]
 
 

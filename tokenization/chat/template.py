@@ -12,7 +12,7 @@ from logitd.errors import InvalidRequestError
 from logitd.tokenization.chat.history import fit_calls, fit_tools
 from logitd.tokenization.chat.literal import LiteralSpecials
 from logitd.tokenization.chat.messages import template_messages
-from logitd.tokenization.chat.probing import Message, Rendering, Template, Tools
+from logitd.tokenization.chat.probing import Message, Rendering, Template, ToolDefinitions
 from logitd.tokenization.chat.tool_prompt import describe_tools, spell_out_tools
 from logitd.tokenization.chat.turns import assistant_spans
 from logitd.tokenization.encoder import Encoder
@@ -71,14 +71,14 @@ class ChatTemplates:
             "messages",
         }
 
-    def choose(self, tools: Tools) -> Template | None:
+    def choose(self, tools: ToolDefinitions) -> Template | None:
         return self.with_tools if tools else self.plain
 
     def render(
         self,
         messages: Sequence[Mapping[str, Any]],
         *,
-        tools: Tools = None,
+        tools: ToolDefinitions = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         variables: Mapping[str, Any] | None = None,
@@ -112,7 +112,9 @@ class ChatTemplates:
         header = self.plain.header if self.plain else ""
         return prompt.rpartition(header)[2] if header and header in prompt else without_header
 
-    def _with_tools(self, messages: list[Message], tools: Tools, for_reply: bool) -> tuple[list[Message], Tools]:
+    def _with_tools(
+        self, messages: list[Message], tools: ToolDefinitions, for_reply: bool
+    ) -> tuple[list[Message], ToolDefinitions]:
         if tools or any("tool_calls" in message or message["role"] == "tool" for message in messages):
             if self.with_tools is None or (form := self.with_tools.call_format) is None:
                 return spell_out_tools(messages, tools), None

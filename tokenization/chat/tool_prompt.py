@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from logitd.tokenization.chat.markup import HERMES, CallFormat
-from logitd.tokenization.chat.probing import Message, Tools
+from logitd.tokenization.chat.probing import Message, ToolDefinitions
 
 _INSTRUCTIONS = """You can call these functions:
 <tools>
@@ -15,13 +15,13 @@ To call one, write its name and arguments as JSON, like this:
 {sample}"""
 
 
-def describe_tools(messages: list[Message], tools: Tools, form: CallFormat) -> list[Message]:
+def describe_tools(messages: list[Message], tools: ToolDefinitions, form: CallFormat) -> list[Message]:
     """For a template that writes calls and their results, but not the tools."""
     first, *rest = messages if messages[0]["role"] == "system" else [{"role": "system", "content": ""}, *messages]
     return [first | {"content": "\n\n".join(filter(None, [first["content"], _instructions(tools, form)]))}, *rest]
 
 
-def spell_out_tools(messages: list[Message], tools: Tools) -> list[Message]:
+def spell_out_tools(messages: list[Message], tools: ToolDefinitions) -> list[Message]:
     """Rewrite tools, calls and results as ordinary turns in the Hermes format, which any template can render."""
     turns: list[Message] = []
     previous_role = None
@@ -46,7 +46,7 @@ def spell_out_tools(messages: list[Message], tools: Tools) -> list[Message]:
     return turns
 
 
-def _instructions(tools: Tools, form: CallFormat) -> str:
+def _instructions(tools: ToolDefinitions, form: CallFormat) -> str:
     call = form.written_head.replace("NAME", "function_name") + '{"argument_name": "value"}' + form.written_tail
     sample = form.opener + form.written_lead + call + form.written_closer
     return _INSTRUCTIONS.format(tools="\n".join(map(_json, tools or ())), sample=sample)

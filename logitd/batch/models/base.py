@@ -1,6 +1,5 @@
 """The calls that commands make. They are those of the HTTP API, so that a server can answer them too."""
 
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import cached_property
@@ -11,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from logitd.errors import LogitdError, StartupError
+from logitd.tokenization.lengths import WORD_GAP
 
 Json = dict[str, Any]
 
@@ -20,7 +20,6 @@ ARRAYS_ONLY: Json = {"logprobs_format": "base64", "include_logprobs_decode_token
 MOST_CALLS, MOST_TOKENS, MOST_BYTES = 1024, 1 << 18, 1 << 28
 
 _PIECE, _OVERLAP = 1 << 17, 256  # Characters. A tokenizer needs hundreds of bytes for each.
-_WORD_GAP = re.compile(r"(?<=\S)\s(?=\S)")
 
 
 class CallError(LogitdError):
@@ -94,7 +93,7 @@ class Model(ABC):
 
     def _seam(self, text: str, near: int) -> tuple[int, int]:
         """Return a place across which no token reaches, and the number of tokens in the overlap before it."""
-        gaps = (gap.start() for gap in _WORD_GAP.finditer(text, near, near + _OVERLAP))
+        gaps = (gap.start() for gap in WORD_GAP.finditer(text, near, near + _OVERLAP))
         for cut in chain(gaps, range(near, near + _OVERLAP)):
             before = self.tokenize(text[cut - _OVERLAP : cut])
             if self.tokenize(text[cut - _OVERLAP : cut + _OVERLAP])[: len(before)] == before:

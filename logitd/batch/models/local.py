@@ -69,7 +69,7 @@ class LocalModel(Model):
             [output] = job.read()
             return {"text": output.text, "logprobs": output.logprobs and _fields(output.logprobs, _ARRAYS)}
 
-        job = self.frontend.complete([ids], SamplingParams(**self._turn() | fields))
+        job = self.frontend.complete([ids], SamplingParams(**self._priority() | fields))
         return self._start(job, choice)
 
     def tokenize(self, text: str, add_special_tokens: bool = False) -> list[int]:
@@ -85,12 +85,12 @@ class LocalModel(Model):
     def _table(self) -> TokenTable:
         return TokenTable(self._tokenizer.token_strings, self._tokenizer.token_bytes)
 
-    def _turn(self) -> Json:
+    def _priority(self) -> Json:
         """Earlier calls go first. Long ones would otherwise take turns, and all end late, with the cache full."""
         return {"priority": self._started_tokens // _TOKENS_PER_PRIORITY}
 
     def _scoring(self, request: Json) -> Scoring:
-        body = ScoreBody(**self._turn() | request)
+        body = ScoreBody(**self._priority() | request)
         body.log_unknown_fields()
         if body.model not in (None, "", DEFAULT_ADAPTER, self.name):  # An output has one fingerprint.
             raise InvalidRequestError(f"model is {body.model!r:.200}, but --model is {self.name!r}", "model")

@@ -32,7 +32,8 @@ class CsvWriter(Appender):
         """Read these to their end before the first write."""
         if not self._path:
             return
-        header, layout, _ = self._header(), self._layout, self._file.seek(0)
+        header, layout = self._header(), self._layout
+        self._file.seek(0)
         if not header.startswith(found := self._file.read(len(header))):
             raise foreign(self._path)
         if found != header:

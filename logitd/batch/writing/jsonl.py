@@ -15,7 +15,7 @@ _REPLY_TAIL = re.compile(rb'"(?:total_tokens":\d+|(?P<error>code)":(?:null|"\w+"
 _PIECE_BYTES, _TAIL_BYTES = 1 << 16, 128  # A reply can be gigabytes, so it is read in pieces, and not parsed.
 
 
-class Writer(Appender):
+class JsonlWriter(Appender):
     @staticmethod
     def encode(layout: Layout, results: list[Values]) -> Iterable[bytes]:
         [values] = results

@@ -8,19 +8,21 @@ from pathlib import Path
 
 from logitd.batch.reading.opening import STANDARD_STREAM
 from logitd.batch.records import Layout
-from logitd.batch.writing import delimited, jsonl, parquet
+from logitd.batch.writing.delimited import CsvWriter, TsvWriter
+from logitd.batch.writing.jsonl import JsonlWriter
+from logitd.batch.writing.parquet import ParquetWriter
 from logitd.errors import StartupError
 
-Writer = jsonl.Writer | delimited.CsvWriter | parquet.Writer
+Writer = JsonlWriter | CsvWriter | ParquetWriter
 
-_FORMS: dict[str, type[Writer]] = {".csv": delimited.CsvWriter, ".tsv": delimited.TsvWriter, ".parquet": parquet.Writer}
+_FORMS: dict[str, type[Writer]] = {".csv": CsvWriter, ".tsv": TsvWriter, ".parquet": ParquetWriter}
 _MISLEADING = {".gz", ".zip", ".zst", ".xls", ".xlsx", ".html"}  # JSON Lines under such a name would not open.
 
 
 def form_of(path: Path) -> type[Writer]:
     if (suffix := path.suffix.lower()) in _MISLEADING:
         raise StartupError(f"--output cannot be {suffix}; end its name in .jsonl, .csv, .tsv or .parquet")
-    return _FORMS.get(suffix, jsonl.Writer)
+    return _FORMS.get(suffix, JsonlWriter)
 
 
 def open_writer(path: Path, layout: Layout, part_seconds: float, stack: ExitStack) -> Writer:
@@ -29,8 +31,8 @@ def open_writer(path: Path, layout: Layout, part_seconds: float, stack: ExitStac
     if path == STANDARD_STREAM:
         stream = sys.stdout.buffer
         stack.enter_context(redirect_stdout(sys.stderr))  # Libraries print too, Ray above all.
-        return jsonl.Writer(stream, None, layout)
-    if issubclass(form, parquet.Writer):
+        return JsonlWriter(stream, None, layout)
+    if issubclass(form, ParquetWriter):
         if path.is_file():
             raise StartupError(
                 f"{path} is a file, but Parquet is written as a folder of parts; choose another --output"

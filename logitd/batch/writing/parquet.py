@@ -21,7 +21,7 @@ _UNFINISHED = ".unfinished"  # Parquet readers skip names that start with a dot.
 _MARK_ROWS = 256  # Read at a time.
 
 
-class Writer:
+class ParquetWriter:
     cut_at = None  # A part is never left half written.
 
     def __init__(self, folder: Path, layout: Layout, part_seconds: float) -> None:

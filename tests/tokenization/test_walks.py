@@ -55,7 +55,7 @@ def test_what_would_fail_in_mid_reply_is_refused(field, value, reason):
 
 
 @pytest.mark.parametrize("pattern", [r"(\d{1,3}\.){3}\d{1,3}", r"[\w.]+@\w+\.\w+", r"\w{1,200}", r"(\w+\s?)+"])
-def test_ordinary_patterns_are_spared_the_rehearsal(pattern):
+def test_ordinary_patterns_are_spared_the_walks(pattern):
     writer = GrammarWriter({})
     formats = [{"guided_regex": pattern}, {"guided_json": with_text_like(pattern)}]
     assert not writer.finish(" | ".join(writer.output(OutputFormat.from_request(**f)) for f in formats)).doubtful

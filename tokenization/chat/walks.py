@@ -1,4 +1,4 @@
-"""Tries a grammar out, because llguidance finds some faults only when a reply runs into them."""
+"""Walks through a grammar at random, because llguidance finds some faults only when a reply runs into them."""
 
 import re
 
@@ -22,7 +22,7 @@ def may_be_costly(pattern: str) -> bool:
     return repeats > _MANY_REPEATS or (counted and (repeats > 1 or "){" in pattern))
 
 
-def rehearse(start: LLMatcher, token_lengths: NDArray[np.int64]) -> LLMatcher | None:
+def failed_walk(start: LLMatcher, token_lengths: NDArray[np.int64]) -> LLMatcher | None:
     """Return a matcher that failed on the way, if any. The walks are seeded, so a grammar always fares the same."""
     rng = np.random.default_rng(0)
     # A long token, repeated, piles up ambiguity in few masks. Short ones pass more branches, and so their dead ends.
