@@ -51,6 +51,6 @@ def create_app(frontend: Frontend, settings: ServerSettings) -> FastAPI:
 
 
 def _why_missing(path: str) -> str:
-    if path in WEIGHT_PATHS:
+    if path in (*WEIGHT_PATHS, "/is_sleeping"):
         return "; start with --enable-weight-updates DIR"
     return f"; this route {NO_STATE}" if path.startswith(("/v1/responses/resp", "/v1/conversations")) else ""

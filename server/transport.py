@@ -13,7 +13,7 @@ from starlette.types import Receive, Scope, Send
 from logitd.encoding.document import Document
 from logitd.server.failures import ClientGoneError, HttpError
 from logitd.server.settings import MIB, ServerSettings
-from logitd.server.uploads import SIGNATURE_BYTES, Upload, is_safetensors
+from logitd.server.uploads import SIGNATURE_BYTES, Upload, is_safetensors, refuse_pickle
 
 _JSON = [(b"content-type", b"application/json")]
 _EVENTS = [
@@ -37,10 +37,12 @@ class Transport:
     async def read_body(self, on_growth: Callable[[int], None], upload: Upload | None = None) -> bytes | Path:
         """With an `upload`, a body that is a safetensors file is saved there, and its path is returned."""
         pieces, start = self._pieces(), b""
-        while upload and len(start) < SIGNATURE_BYTES and (piece := await anext(pieces, b"")):
-            start += piece
-        if upload and is_safetensors(start):
-            return await upload.save(start, pieces)
+        if upload:
+            while len(start) < SIGNATURE_BYTES and (piece := await anext(pieces, b"")):
+                start += piece
+            if is_safetensors(start):
+                return await upload.save(start, pieces)
+            refuse_pickle(start)
         limit = self._settings.max_body_mib
         declared = int(Headers(scope=self._scope).get("content-length", 0))
         parts, size = [start], len(start)

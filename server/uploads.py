@@ -18,6 +18,12 @@ def is_safetensors(start: bytes) -> bool:
     return start[4:SIGNATURE_BYTES] == b"\0\0\0\0{"
 
 
+def refuse_pickle(start: bytes) -> None:
+    """For a body that is not safetensors. torch.save writes a zip archive, or in its old form a bare pickle."""
+    if start.startswith((b"PK\x03\x04", b"\x80")):
+        raise HttpError(400, "the body is a file of torch.save, which logitd never loads; send a safetensors file")
+
+
 class Upload:
     def __init__(self, most_bytes: int, pool: Executor) -> None:
         self._most_bytes, self._pool = most_bytes, pool

@@ -27,7 +27,7 @@ from logitd.server.routes.router import Router
 logger = logging.getLogger(__name__)
 
 WEIGHT_PATHS = (
-    *("/pause", "/update_weights", "/resume", "/reset_prefix_cache", "/sleep", "/wake_up", "/is_sleeping"),
+    *("/pause", "/update_weights", "/resume", "/reset_prefix_cache", "/sleep", "/wake_up"),
     *("/v1/load_lora_adapter", "/v1/unload_lora_adapter", "/load_lora_adapter", "/unload_lora_adapter"),
 )
 

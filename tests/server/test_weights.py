@@ -1,6 +1,8 @@
+import io
 import json
 
 import pytest
+import torch
 
 from logitd.server.routes.weights import WEIGHT_PATHS
 from tests.support.models import reference_logprobs
@@ -79,6 +81,10 @@ def test_a_bad_file_in_the_body_changes_nothing(guarded, checkpoints):
         ("", data + bytes(20 << 20), 413),
     ]:
         assert guarded.http.post(f"/update_weights{query}", content=content).status_code == status
+    for zipped in (True, False):
+        torch.save({"weight": torch.zeros(1 << 19)}, file := io.BytesIO(), _use_new_zipfile_serialization=zipped)
+        reply = guarded.http.post("/update_weights", content=file.getvalue())
+        assert (reply.status_code, "send a safetensors file" in reply.text) == (400, True)
     assert score(guarded) == before
 
 
