@@ -208,6 +208,8 @@ def test_conversations_have_the_masks_of_transformers(run, tmp_path):
     )
     assert split["loss_mask"] == (mask & (np.arange(len(ids)) > ids.index(2))).tolist()
     assert "no assistant turn" in lone["error"]
+    [row] = run("score", [{"prompt": talk[:2], "completion": talk[2:3]}], "--chat-template", template, status=1)
+    assert "nothing to score" in row["error"]
 
 
 def test_nan_is_a_missing_value(run):

@@ -78,6 +78,8 @@ class Sequences(Command):
         mask = places >= max(start, 1) if result.get("loss_mask") is None else np.array(result["loss_mask"], bool)
         if turns:
             mask &= np.cumsum(np.diff(mask.astype(np.int8), prepend=0) == 1) > turns
+        if not mask.any():  # Its sum would be 0, which reads as certain.
+            raise InvalidRequestError("the completion has no token, or no assistant turn, so there is nothing to score")
         values = {name: np.ascontiguousarray(result[name]) for name in self.added if result.get(name) is not None}
         if "rest_mass" in self.added:
             rest = 1 - np.exp(result["top_logprobs"], dtype=np.float64).sum(1)
