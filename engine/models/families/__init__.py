@@ -66,14 +66,8 @@ FAMILIES: dict[str, type[Family]] = {
     "smollm3": llama.SmolLm3,
     "starcoder2": starcoder2.Starcoder2,
 }
-MULTIMODAL = (
-    "gemma3",
-    "gemma4",
-    "mistral3",
-    "qwen3_5",
-    "qwen3_5_moe",
-    "qwen3_vl",
-)  # Each is served as its `text_config`.
+# Each is served as its `text_config`.
+MULTIMODAL = ("gemma3", "gemma4", "mistral3", "qwen3_5", "qwen3_5_moe", "qwen3_vl")
 _RECURRENT_SIGNS = ("mamba", "rwkv", "recurrent", "linear_attention", "conv", "hybrid", "lstm")
 
 

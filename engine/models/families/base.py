@@ -3,7 +3,7 @@
 from dataclasses import replace
 from functools import cache
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, Literal
 
 from logitd.engine.backends.layers import Activation, ActivationKind
 from logitd.engine.models.rotary import context_limit, read_rope
@@ -52,6 +52,7 @@ class Family:
     norm_biases = False
     norm_plus = 0.0  # Is added to each stored weight of a norm.
     head_norms = False  # Each head's query and key is normed.
+    windowed_layers: Literal["none", "all", "listed"] = "none"  # The list is `layer_types` in the config.
     partial_rope = False
     neighbours_turn = False  # RoPE pairs value 2i with 2i + 1, and not i with i + half.
 
@@ -131,17 +132,15 @@ class Family:
         return self.head_norms
 
     def window(self, index: int) -> int:
-        return 0
+        if self.windowed_layers == "none":
+            return 0
+        window = self.config.sliding_window or 0
+        return window if self.windowed_layers == "all" or self.layer_type(index) == "sliding_attention" else 0
 
     def layer_type(self, index: int, known: tuple[str, ...] = ("full_attention", "sliding_attention")) -> str:
         if (kind := self.config.layer_types[index]) not in known:
             raise UnsupportedError(f"its layer_types has {kind}, which is not understood")
         return str(kind)
-
-    def listed_window(self, index: int) -> int:
-        """For families whose `layer_types` says which layers have the window."""
-        window = self.config.sliding_window or 0
-        return window if self.layer_type(index) == "sliding_attention" else 0
 
     def rope(self, index: int, dim: int) -> Rope | None:
         return read_rope(self.config, dim, index, partial=self.partial_rope)

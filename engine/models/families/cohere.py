@@ -4,15 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from logitd.engine.models.families.base import Family
-from logitd.engine.models.spec import (
-    Heads,
-    Layer,
-    Normed,
-    NormSpec,
-    Rope,
-    Sum,
-    Vector,
-)
+from logitd.engine.models.spec import Heads, Layer, Normed, NormSpec, Rope, Sum, Vector
 
 
 class Cohere(Family):
@@ -39,8 +31,7 @@ class Cohere(Family):
 
 
 class Cohere2(Cohere):
-    def window(self, index: int) -> int:
-        return self.listed_window(index)
+    windowed_layers = "listed"
 
     def rope(self, index: int, dim: int) -> Rope | None:
         return super().rope(index, dim) if self.window(index) else None

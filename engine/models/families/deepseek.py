@@ -8,23 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from logitd.engine.models.families.base import (
-    Family,
-    by_kind,
-    neighbours_apart,
-    without_prediction_layers,
-)
-from logitd.engine.models.spec import (
-    Block,
-    Heads,
-    LatentAttention,
-    Matrix,
-    Part,
-    Recast,
-    Spec,
-    Sum,
-    Vector,
-)
+from logitd.engine.models.families.base import Family, by_kind, neighbours_apart, without_prediction_layers
+from logitd.engine.models.spec import Block, Heads, LatentAttention, Matrix, Part, Recast, Spec, Sum, Vector
 
 _LATENT_EPS = 1e-6  # Whatever the config says, as in transformers.
 

@@ -4,13 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from logitd.engine.models.families.base import Family, without_prediction_layers
-from logitd.engine.models.spec import (
-    Block,
-    Naming,
-    Spec,
-    Sum,
-    Vector,
-)
+from logitd.engine.models.spec import Block, Naming, Spec, Sum, Vector
 
 
 class Ernie(Family):

@@ -5,11 +5,7 @@ from typing import Any
 
 from logitd.engine.backends.layers import Activation
 from logitd.engine.models.families.base import Family
-from logitd.engine.models.spec import (
-    Heads,
-    Layer,
-    Normed,
-)
+from logitd.engine.models.spec import Heads, Layer, Normed
 
 
 class Gemma(Family):
@@ -21,6 +17,7 @@ class Gemma(Family):
 
 class NormedOnBothSides(Gemma):
     activation_key = "hidden_activation"
+    windowed_layers = "listed"
 
     def head_settings(self) -> dict[str, Any]:
         cap = self.config.final_logit_softcapping
@@ -36,9 +33,6 @@ class NormedOnBothSides(Gemma):
                 ),
             )
         )
-
-    def window(self, index: int) -> int:
-        return self.listed_window(index)
 
 
 class Gemma2(NormedOnBothSides):

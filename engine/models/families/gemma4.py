@@ -81,11 +81,9 @@ class Gemma4(NormedOnBothSides):
         queries, keys, _ = matrix.parts
         if heads.keys_from is not None:
             return replace(matrix, parts=(queries,))
-        return (
-            replace(matrix, parts=(queries, keys, keys))
-            if self.config.attention_k_eq_v and not heads.window
-            else matrix
-        )
+        if self.config.attention_k_eq_v and not heads.window:
+            return replace(matrix, parts=(queries, keys, keys))
+        return matrix
 
     def feed_forward(self, index: int, at: str) -> Block:
         double = self.config.use_double_wide_mlp and index >= self._first_sharer()

@@ -4,16 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from logitd.engine.models.families.base import Family
-from logitd.engine.models.spec import (
-    Heads,
-    Layer,
-    Matrix,
-    Naming,
-    Normed,
-    Part,
-    SelfAttention,
-    Spec,
-)
+from logitd.engine.models.spec import Heads, Layer, Matrix, Naming, Normed, Part, SelfAttention, Spec
 
 
 class Gpt2(Family):
@@ -29,9 +20,9 @@ class Gpt2(Family):
     def layer(self, index: int, at: str) -> Layer:
         config, width = self.config, self.width
         count, dim = config.n_head, width // config.n_head
-        scale = (dim**-0.5 if config.scale_attn_weights else 1) / (
-            index + 1 if config.scale_attn_by_inverse_layer_idx else 1
-        )
+        scale = dim**-0.5 if config.scale_attn_weights else 1.0
+        if config.scale_attn_by_inverse_layer_idx:
+            scale /= index + 1
         qkv = self.matrix(f"{at}.attn.c_attn", 3 * width, width, bias=True)
         output = self.matrix(f"{at}.attn.c_proj", width, width, bias=True)
         attention = SelfAttention(qkv, Heads(count, count, dim, scale), output)

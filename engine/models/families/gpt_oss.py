@@ -4,18 +4,12 @@ from dataclasses import replace
 
 from logitd.engine.backends.layers import Activation
 from logitd.engine.models.families.base import Family
-from logitd.engine.models.spec import (
-    Block,
-    Heads,
-    Vector,
-)
+from logitd.engine.models.spec import Block, Heads, Vector
 
 
 class GptOss(Family):
     naming = Family.naming._replace(interleaved_experts=True)
-
-    def window(self, index: int) -> int:
-        return self.listed_window(index)
+    windowed_layers = "listed"
 
     def heads(self, index: int, at: str) -> Heads:
         heads = super().heads(index, at)

@@ -4,12 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from logitd.engine.models.families.base import Family
-from logitd.engine.models.spec import (
-    Block,
-    Heads,
-    Matrix,
-    Naming,
-)
+from logitd.engine.models.spec import Block, Heads, Matrix, Naming
 
 
 class Granite(Family):

@@ -9,8 +9,7 @@ class Llama(Family):
 
 
 class SmolLm3(Llama):
-    def window(self, index: int) -> int:
-        return self.listed_window(index)
+    windowed_layers = "listed"
 
     def rope(self, index: int, dim: int) -> Rope | None:
         return super().rope(index, dim) if self.config.no_rope_layers[index] else None

@@ -3,24 +3,17 @@
 from dataclasses import replace
 
 from logitd.engine.models.families.base import Family
-from logitd.engine.models.spec import (
-    Block,
-    Heads,
-    Naming,
-    QueryGrowth,
-)
+from logitd.engine.models.spec import Block, Heads, Naming, QueryGrowth
 
 
 class Mistral(Family):
     qkv_bias_key = output_bias_key = None
-
-    def window(self, index: int) -> int:
-        return self.config.sliding_window or 0
+    windowed_layers = "all"
 
 
-class Ministral(Mistral):
-    def window(self, index: int) -> int:
-        return self.listed_window(index)
+class Ministral(Family):
+    qkv_bias_key = output_bias_key = None
+    windowed_layers = "listed"
 
 
 class Ministral3(Mistral):

@@ -4,14 +4,7 @@ from dataclasses import replace
 
 from logitd.engine.backends.layers import Activation
 from logitd.engine.models.families.base import Family, unscaled_norm
-from logitd.engine.models.spec import (
-    Block,
-    Heads,
-    Layer,
-    Matrix,
-    Normed,
-    NormSpec,
-)
+from logitd.engine.models.spec import Block, Heads, Layer, Matrix, Normed, NormSpec
 
 
 class Olmo(Family):
@@ -41,8 +34,7 @@ class Olmo2(NormedAcrossHeads):
 
 
 class Olmo3(Olmo2):
-    def window(self, index: int) -> int:
-        return self.listed_window(index)
+    windowed_layers = "listed"
 
 
 class Olmoe(NormedAcrossHeads):

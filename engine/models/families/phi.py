@@ -4,15 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from logitd.engine.models.families.base import Family
-from logitd.engine.models.spec import (
-    Block,
-    Heads,
-    Layer,
-    Matrix,
-    Normed,
-    SelfAttention,
-    Sum,
-)
+from logitd.engine.models.spec import Block, Heads, Layer, Matrix, Normed, SelfAttention, Sum
 
 
 class Phi(Family):
@@ -40,9 +32,7 @@ class Phi(Family):
 class Phi3(Family):
     output_bias_key = None
     partial_rope = True
-
-    def window(self, index: int) -> int:
-        return self.config.sliding_window or 0
+    windowed_layers = "all"
 
     def qkv(self, at: str, heads: Heads) -> Matrix:
         return self.matrix(f"{at}.qkv_proj", (heads.count + 2 * heads.kv_count) * heads.dim, self.width)

@@ -4,33 +4,26 @@ from dataclasses import replace
 
 from logitd.engine.backends.layers import Activation
 from logitd.engine.models.families.base import Family
-from logitd.engine.models.spec import (
-    Block,
-    Heads,
-    Matrix,
-    Sum,
-)
+from logitd.engine.models.spec import Block, Heads, Matrix, Sum
 
 
 class Qwen2(Family):
     qkv_bias_key = output_bias_key = None
-
-    def window(self, index: int) -> int:
-        return self.listed_window(index)
+    windowed_layers = "listed"
 
     def qkv(self, at: str, heads: Heads) -> Matrix:
         return replace(super().qkv(at, heads), bias=True)
+
+
+class Qwen3(Family):
+    head_norms = True
+    windowed_layers = "listed"
 
 
 class Qwen3VlText(Family):
     """Its RoPE has three axes, but text has the same position on all of them."""
 
     head_norms = True
-
-
-class Qwen3(Qwen3VlText):
-    def window(self, index: int) -> int:
-        return self.listed_window(index)
 
 
 class WithExperts(Family):
@@ -60,13 +53,9 @@ class WithSharedExpert(WithExperts):
 
 class Qwen2Moe(WithSharedExpert):
     qkv_bias_key, output_bias_key = "qkv_bias", None
-
-    def window(self, index: int) -> int:
-        return self.listed_window(index)
+    windowed_layers = "listed"
 
 
 class Qwen3Moe(WithExperts):
     head_norms = True
-
-    def window(self, index: int) -> int:
-        return self.config.sliding_window or 0
+    windowed_layers = "all"

@@ -8,9 +8,7 @@ class Starcoder2(Family):
     eps_key = "norm_epsilon"
     qkv_bias_key = output_bias_key = "use_bias"
     centered_norms = norm_biases = True
-
-    def window(self, index: int) -> int:
-        return self.config.sliding_window or 0
+    windowed_layers = "all"
 
     def feed_forward(self, index: int, at: str) -> Block:
         return self.ungated_mlp(f"{at}.c_fc", f"{at}.c_proj", self.config.intermediate_size, bias=self.flag("use_bias"))
