@@ -17,7 +17,7 @@ dist: Any = torch.distributed  # What it has depends on the build, so it publish
 NO_ROOM = (MemoryError, OSError, torch.OutOfMemoryError)
 
 _START_TIMEOUT = timedelta(minutes=30)  # One process may load or compile for much longer than another.
-_VERDICT_SECONDS = 5  # So that the leader, which knows whom to blame, gives up before gloo does.
+_GRACE_SECONDS = 5  # So that the leader, which knows whom to blame, gives up before gloo does.
 
 
 class DeviceGroup(Group, ABC):
@@ -56,7 +56,7 @@ class DeviceGroup(Group, ABC):
 
     def _wait_at_most(self, seconds: float) -> None:
         """Nothing else wakes gloo when a process on another machine stands still."""
-        self._gathering.timeout = self._reducing.timeout = timedelta(seconds=seconds + _VERDICT_SECONDS)
+        self._gathering.timeout = self._reducing.timeout = timedelta(seconds=seconds + _GRACE_SECONDS)
 
     def _complete(self, begin: Callable[[], Any]) -> None:
         """On a card this waits for nothing: it only orders the streams."""

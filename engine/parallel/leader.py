@@ -24,6 +24,7 @@ T = TypeVar("T")
 
 _TICK = 0.25  # Seconds. Time is counted in these, so that none passes while this process is suspended.
 _VERDICT_SECONDS = 2  # How long a broken connection waits for its explanation.
+_ABORT_SECONDS = 5  # How long closing waits for NCCL or gloo to let go.
 _STUCK = "the processes have been stuck in one step"
 _OUT_OF_STEP = "one process has run out of room, and the others have waited"
 
@@ -48,6 +49,8 @@ class Leader(DeviceGroup):
         self._since: dict[str, float] = {}  # What must not go on for too long, and when it began.
         self._cause: str | None = None
         self._ending, self._ended = threading.Lock(), threading.Event()
+        self._watcher = threading.Thread(target=self._watch, name="logitd-watcher", daemon=True)
+        self._to_abort: SimpleQueue[Any] = SimpleQueue()
 
     def open(self, device: torch.device) -> None:
         # Only this process has the draft model. The others see its guesses as rows.
@@ -62,7 +65,7 @@ class Leader(DeviceGroup):
             for rank, link in enumerate(self._links, 1):
                 own = settings.model_copy(update={"device": children.devices[rank]})
                 link.send(encode((own, self._backend_factory, rank, self._folder, children.store_file)))
-        threading.Thread(target=self._count_time, name="logitd-clock", daemon=True).start()
+        self._watcher.start()
         for rank in range(1, self.size):
             threading.Thread(target=self._listen, args=(rank,), name="logitd-listener", daemon=True).start()
         self.exchange(None)  # Unlike connecting, this notices a process that could not start.
@@ -91,6 +94,8 @@ class Leader(DeviceGroup):
 
     def close(self) -> None:
         self._end(None)
+        if self._watcher.is_alive():
+            self._watcher.join(_ABORT_SECONDS)
         self._devices = None  # That closes its ports.
 
     def call(self, number: int, method: Callable[..., Any], name: str, /, *arguments: Any, **keywords: Any) -> Any:
@@ -181,13 +186,20 @@ class Leader(DeviceGroup):
         except Exception as error:
             self._end(f"{who} could not be answered: {error!r}")
 
-    def _count_time(self) -> None:
+    def _watch(self) -> None:
+        """Count the time until the group ends, and then abort its collectives.
+
+        NCCL's abort returns only once every CUDA graph that uses it is gone, and an error's traceback can keep those
+        alive. So it runs on this thread, which nothing has to wait for.
+        """
         limit = self._settings.tensor_parallel_timeout
         while not self._ended.wait(_TICK):
             self._now += _TICK
             for what, began in self._since.copy().items():
                 if self._now - began > limit:
                     self._end(f"{what} for {limit:g} s (--tensor-parallel-timeout)")
+        if devices := self._to_abort.get():
+            devices.abort()
 
     def _lost(self, error: Exception) -> Exception:
         self._ended.wait(_VERDICT_SECONDS)
@@ -210,8 +222,7 @@ class Leader(DeviceGroup):
                 link.close()
             if self._children:
                 self._children.end()
-            if self._devices:
-                self._devices.abort()
+            self._to_abort.put(self._devices)
 
 
 class _Mirror:

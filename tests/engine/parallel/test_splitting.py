@@ -1,6 +1,7 @@
 """Split models have the bits of whole ones. The followers here are threads; test_processes.py has real ones."""
 
 import threading
+from unittest.mock import Mock
 
 import psutil
 import pytest
@@ -11,6 +12,7 @@ from logitd.engine.models.loading import read_config
 from logitd.engine.models.peft import tensors_of
 from logitd.engine.models.spec import Matrix
 from logitd.engine.models.splitting import split
+from logitd.engine.parallel import leader
 from logitd.engine.request import Sampling
 from logitd.engine.runner import Runner
 from logitd.engine.scores import ScoreSpec
@@ -145,6 +147,23 @@ def test_a_bad_value_that_only_a_follower_reads_stops_the_start():
     model = edited_model(tiny_family("llama"), lambda weights: weights["lm_head.weight"][-1].fill_(torch.nan))
     with pytest.raises(StartupError, match=r"process 1 of 2 failed: .* lm_head.weight holds NaN"):
         results(model, 2)
+
+
+def test_a_start_that_fails_does_not_wait_for_the_abort(monkeypatch):
+    """NCCL's waits until the CUDA graphs are gone, and the error's traceback holds them."""
+    graphs_gone, aborted = threading.Event(), threading.Event()
+
+    def connect(group, *arguments, right=leader.Leader._connect, **options):
+        right(group, *arguments, **options)
+        group._devices = Mock(wraps=group._devices, abort=lambda: [graphs_gone.wait(30), aborted.set()])
+
+    monkeypatch.setattr(leader.Leader, "_connect", connect)
+    monkeypatch.setattr(leader, "_ABORT_SECONDS", 0)
+    with pytest.raises(StartupError, match="The cache holds 20 tokens"):
+        results(tiny_family("llama"), 2, kv_cache_tokens=20)
+    assert not aborted.is_set()
+    graphs_gone.set()
+    assert aborted.wait(30)
 
 
 @pytest.mark.parametrize("name", ["llama", "granitemoe"])
