@@ -24,6 +24,7 @@ from logitd.engine.models.checkpoint import locate
 from logitd.engine.models.families import describe
 from logitd.engine.models.loading import read_config, weight_dtype
 from logitd.engine.origin import find_origin
+from logitd.engine.parallel.places import Torchrun
 from logitd.errors import LogitdError, StartupError
 from logitd.llm import LLM
 
@@ -81,14 +82,16 @@ class _Check:
             layers, folder = layers_to_compare(self._spec, self._model_config, self._settings.layers), self._folder
             self.report.about["layers compared"] = f"{layers} of {total}"
             if layers < total:
-                write_first_layers(folder, self._spec, self._model_config, layers, folder := Path(scratch))
-                with self._load(folder) as llm:
+                folder = Path(scratch)
+                write_first_layers(self._folder, self._spec, self._model_config, layers, folder)
+                # An adapter would not fit the cut model, and torchrun's processes have ended with the whole one.
+                with self._load(folder, "lora_modules", *["tensor_parallel_size"] * Torchrun.offered) as llm:
                     served = accuracy.score(llm, ids)
             finding = accuracy.judge(served, folder, ids, dtype=self._dtype, int8=bool(self._config.quantization))
             self.report.findings.insert(0, finding)
 
-    def _load(self, folder: Path) -> LLM:
-        return LLM(folder, **self._config.model_dump(exclude_defaults=True, exclude={"model", "revision"}))
+    def _load(self, folder: Path, *left_out: str) -> LLM:
+        return LLM(folder, **self._config.model_dump(exclude_defaults=True, exclude={"model", "revision", *left_out}))
 
     def _weight_bytes(self) -> float:
         if self._config.quantization:
@@ -106,9 +109,8 @@ class _Check:
         except Exception as error:
             if not isinstance(error, LogitdError):
                 logger.exception("The check failed while %s", name)
-            self.report.findings.append(
-                Finding(name, False, str(error) if isinstance(error, LogitdError) else brief(error))
-            )
+            reason = str(error) if isinstance(error, LogitdError) else brief(error)
+            self.report.findings.append(Finding(name, False, reason))
 
 
 def _text_ids(llm: LLM, length: int) -> list[int]:

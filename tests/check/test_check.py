@@ -15,6 +15,7 @@ from logitd.engine.backends.cpu.backend import CpuBackend
 from logitd.engine.models.families import describe
 from logitd.engine.models.loading import read_config
 from logitd.tokenization.loading import load_tokenizer
+from tests.support.adapters import peft_model, saved
 from tests.support.families import NAMES, tiny_family
 from tests.support.models import SMOL
 from tests.support.quantized import quantized_and_plain
@@ -92,8 +93,13 @@ def test_a_model_that_cannot_start_still_gets_a_report(check):
 )
 def test_the_first_layers_of_every_family(check, name):
     report = check(tiny_family(name), "--layers", "1", "--dtype", "bfloat16")
-    compared, _, total = report["about"]["layers compared"].split()
-    assert not failures(report) and int(compared) <= int(total)
+    assert not failures(report) and report["findings"][0]["name"] == ERROR
+
+
+def test_the_first_layers_need_not_fit_the_adapters(check):
+    model = tiny_family("llama")
+    report = check(model, "--layers", "1", "--lora-modules", f"a={saved(peft_model(model))}")
+    assert not failures(report) and report["about"]["layers compared"] == "1 of 2"
 
 
 @pytest.mark.parametrize("case", ["int4-zeros", "mxfp4"])
