@@ -32,13 +32,17 @@ TEST_SECONDS = 180
 # Rates are in tokens/s on one H100. The host's rows hold on any CPU.
 TARGETS = {"single": 165, "batch": 17_000, "score": 36_000, "mixed": 20_000}
 KERNELS = ("low_bit", "experts", "attention", "delta", "head")
+# Files under tests/engine, and which of their tests.
 TESTS = {
-    **{f"test-{dtype}": ("test_kernels.py", f"cuda-{dtype}") for dtype in ("bfloat16", "float16", "float32")},
-    "test-engine": ("cuda/test_backend.py", ""),
-    "test-start-up": ("cuda/test_start_up.py", ""),
-    "test-fast-paths": ("cuda/test_fast_paths.py", ""),
-    "test-low-bit": ("test_low_bit.py", "cuda"),
-    "test-compile": ("cuda/test_compilation.py", "installed-qwen-90"),
+    **{f"test-{dtype}": ("backends/test_kernels.py", f"cuda-{dtype}") for dtype in ("bfloat16", "float16", "float32")},
+    "test-engine": ("backends/cuda/test_backend.py", ""),
+    "test-start-up": ("backends/cuda/test_start_up.py", ""),
+    "test-fast-paths": ("backends/cuda/test_fast_paths.py", ""),
+    "test-low-bit": ("backends/test_low_bit.py", "cuda"),
+    "test-training": ("backends/test_low_rank.py backends/cuda/test_training_on_card.py", "cuda"),
+    "test-families": ("test_families.py test_windows.py test_speculation.py", "cuda_kernels"),
+    "test-split": ("parallel/test_processes.py", "cuda_kernels"),
+    "test-compile": ("backends/cuda/test_compilation.py", "installed-qwen-90"),
 }
 
 
@@ -60,10 +64,14 @@ class Run:
         name = "cpu" if self.tiny else torch.cuda.get_device_name()
         return {"device": name, "torch": torch.__version__, "GB/s": bytes_per_second / 1e9, "TFLOP/s": flops / 1e12}
 
-    def test(self, file, selection):
-        command = [sys.executable, "-m", "pytest", "-q", "--tb=short", f"tests/engine/backends/{file}", "-k", selection]
-        command += ["--collect-only"] * self.tiny
-        result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=TEST_SECONDS)
+    def test(self, files, selection):
+        """Most of the time goes to compiling, so several processes share the card."""
+        paths = [f"tests/engine/{file}" for file in files.split()]
+        command = [sys.executable, "-m", "pytest", "-q", "--tb=short", *paths, "-k", selection]
+        command += ["--collect-only"] if self.tiny else ["--numprocesses", "4"]
+        # Interrupted, pytest still reports what has failed so far.
+        command = ["timeout", "--signal=INT", "--kill-after=15", str(TEST_SECONDS), *command]
+        result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
         if result.returncode:
             raise RuntimeError(result.stdout[-6000:] + result.stderr[-2000:])
         return {"pytest": result.stdout.splitlines()[-1]}
@@ -109,7 +117,7 @@ class Run:
 
 
 ROWS = {
-    **{name: partial(Run.test, file=file, selection=selection) for name, (file, selection) in TESTS.items()},
+    **{name: partial(Run.test, files=files, selection=selection) for name, (files, selection) in TESTS.items()},
     "card": Run.card,
     **{name: partial(Run.serve, name=name) for name in WORKLOADS},
     "host-stream": Run.host_stream,

@@ -4,6 +4,8 @@ import torch
 
 from logitd.errors import StartupError
 
+WRONG_KERNEL_ADVICE = "Try another Triton or torch release, or use --device cpu."
+
 
 def choose_device(name: str) -> torch.device:
     """Call it on the caller's thread: a card without a number is that thread's current one, as a trainer set it."""

@@ -8,6 +8,7 @@ from itertools import pairwise
 import numpy as np
 
 from logitd.engine.backends.base import Backend
+from logitd.engine.devices import WRONG_KERNEL_ADVICE
 from logitd.engine.runner import Runner
 from logitd.engine.scores import ScoreSpec
 from logitd.engine.step import NO_PLACES, Controls, Draws, HeadRows, Penalties, Places, Step
@@ -38,10 +39,7 @@ def rehearse(runner: Runner, sizes: Collection[int]) -> None:
             return
         backend.replaying = False
         if not all(map(agrees, ways)):
-            raise StartupError(
-                "On this device, the model's bits depend on the size of a step. "
-                "Try another Triton or torch release, or use --device cpu."
-            )
+            raise StartupError(f"On this device, the model's bits depend on the size of a step. {WRONG_KERNEL_ADVICE}")
         logger.warning(
             "Captured steps give other bits on this device, so they are not used. Small steps will be slower."
         )

@@ -6,7 +6,7 @@ import pytest
 from logitd.engine.models import families
 from logitd.engine.scores import ScoreSpec
 from tests.support.comparison import assert_matches_transformers, greedy, random_prompts
-from tests.support.cuda import DEVICE, DTYPES, INTERPRETER_WARNINGS, cuda_backend
+from tests.support.cuda import DEVICE, INTERPRETER_WARNINGS, cuda_backend
 from tests.support.engine import Driver
 from tests.support.families import CONFIGS, MULTIMODAL, NAMES, tiny_family
 from tests.support.models import reference_logprobs, reference_model
@@ -60,7 +60,8 @@ def test_the_error_at_lower_precision(name, quantization, most):
     ("name", "dtype"),
     [
         *((name, "float32") for name in (*MECHANISMS, "cohere", "gpt2", "gpt_neox", "ministral3", "qwen2_moe")),
-        *((name, DTYPES[-1]) for name in (*MECHANISMS, "gemma4_text-experts", "olmo2")),
+        *((name, "float16") for name in (*MECHANISMS, "gemma4_text-experts", "olmo2")),
+        *((name, "bfloat16") for name in ("deepseek_v3", "gpt_oss")),
     ],
 )
 def test_on_the_cuda_kernels(name, dtype, monkeypatch):

@@ -9,7 +9,7 @@ import torch
 from logitd.engine.scores import ScoreSpec
 from logitd.errors import InvalidRequestError, StartupError
 from tests.support.comparison import assert_matches_transformers, greedy, random_prompts
-from tests.support.cuda import DEVICE, DTYPES, INTERPRETER_WARNINGS, cuda_backend
+from tests.support.cuda import DEVICE, INTERPRETER_WARNINGS, cuda_backend
 from tests.support.engine import Driver
 from tests.support.models import edited_model, reference_logprobs
 from tests.support.quantized import CASES, quantized_and_plain
@@ -47,10 +47,11 @@ def test_by_default_it_stays_small_and_near(case):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("case", ["fp8-block", "int8-packed", "int4-zeros", "mxfp4"])
-def test_on_the_cuda_kernels(case):
+@pytest.mark.parametrize(("dtype", "most"), [("float16", 0.01), ("bfloat16", 0.08)])
+def test_on_the_cuda_kernels(case, dtype, most):
     model, plain = quantized_and_plain(case)
-    with Driver(model, cuda_backend, device=DEVICE, dtype=DTYPES[-1], **SMALL) as driver:
-        assert median_error(driver, plain, PROMPT[:20]) < (0.01 if DTYPES[-1] == "float16" else 0.08)
+    with Driver(model, cuda_backend, device=DEVICE, dtype=dtype, **SMALL) as driver:
+        assert median_error(driver, plain, PROMPT[:20]) < most
 
 
 def test_an_update_must_be_quantised_alike():

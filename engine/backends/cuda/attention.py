@@ -251,7 +251,24 @@ def tile_shape(layer: Attention, dtype: torch.dtype, card: Card) -> tuple[int, i
         # With fewer queries than dimensions, older cards share a row among warps, which then wait for each other.
         tall = 64 < layer.value_dim <= 128 and dtype != float32 and not card.hopper_like
         return max(128 if tall else 64, triton.next_power_of_2(group)), group
-    return 32, max(heads for heads in range(1, 33) if group % heads == 0)
+    queries = 16 if dtype == float32 and not card.roomy else 32  # More would not fit in shared memory.
+    return queries, max(heads for heads in range(1, queries + 1) if group % heads == 0)
+
+
+def _schedule(queries: int, dims: int, dtype: torch.dtype, card: Card) -> tuple[int, int, int]:
+    """The keys in one block, and a program's warps and pipeline stages."""
+    keys = min(64, max(16, (16 << 10) // (dims * dtype.itemsize)))
+    if dims > _WIDEST_USUAL_HEAD:
+        return keys, 8, 3 if card.roomy and dtype != float32 else 1
+    if dtype == float32:
+        return keys, 8, 3 if card.roomy else 1
+    warps = min(8, queries // 16)
+    if card.roomy:
+        # Half of the stages fetch slots, so five keep two blocks of keys on their way. Two programs fit on Hopper.
+        return keys, warps, 5
+    if queries > 64 and dims == 128:
+        return 32, warps, 5  # Larger blocks would spill registers.
+    return keys, warps, 3
 
 
 class Plans:
@@ -276,17 +293,7 @@ def attend(
     rows, tiles, longest = queries.shape[0], batch.tile_starts.shape[0], batch.slot_table.shape[1]
     (tile_queries, group), window = tile_shape(layer, cache.dtype, card), min(layer.window or longest, longest)
     dims = max(16, triton.next_power_of_2(layer.value_dim))
-    head_bytes = dims * cache.element_size()
-    # Half of the stages fetch slots, so five keep two blocks of keys on their way. Two programs still fit on Hopper.
-    roomy = card.shared_bytes > 160 << 10
-    warps, stages = (
-        (8, 3 if roomy else 1) if cache.dtype == float32 else (min(8, tile_queries // 16), 5 if roomy else 3)
-    )
-    keys = min(64, max(16, (16 << 10) // head_bytes))
-    if tile_queries > 64 and dims == 128 and cache.dtype != float32 and not roomy:
-        keys, stages = 32, 5  # Larger blocks would spill registers.
-    if dims > _WIDEST_USUAL_HEAD:
-        warps, stages = 8, 3 if roomy and cache.dtype != float32 else 1
+    keys, warps, stages = _schedule(tile_queries, dims, cache.dtype, card)
 
     spans = (isqrt((longest - 1) // _SPAN_UNIT.value * 4 + 1) + 1) // 2
     helpers = min(_PLANNED.value, ceildiv(4 * card.multiprocessors, layer.heads // group))

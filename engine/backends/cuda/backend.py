@@ -60,7 +60,7 @@ class CudaBackend(Backend):
     def release(self, tensors: list[Tensor]) -> Callable[[], object]:
         regain, self._head_scratch = super().release(tensors), None
         if not self.card.interpreted:
-            self._graphs = Graphs()  # The old pool goes with its last graph.
+            self._graphs = Graphs()  # Any old one may point to what was freed. Steps that live on are recorded anew.
             torch.cuda.empty_cache()
         return regain
 
@@ -147,8 +147,7 @@ class CudaBackend(Backend):
     def capture(self, step: Callable[[], object]) -> Callable[[], object]:
         if self.card.interpreted:
             return step
-        replay = self._graphs.record(step)
-        return lambda: replay() if self.replaying else step()
+        return lambda: self._graphs.run(step) if self.replaying else step()
 
     # torch's pinned allocator reuses a buffer only once the copy that uses it has finished.
 

@@ -20,6 +20,11 @@ class Card(NamedTuple):
         """Its tensor cores read shared memory themselves, as on Hopper and the data centres' Blackwell."""
         return 90 <= self.capability < 120
 
+    @property
+    def roomy(self) -> bool:
+        """It has a data-centre card's shared memory. The others have about 100 KiB."""
+        return self.shared_bytes > 160 << 10
+
 
 def describe(device: torch.device) -> Card:
     if device.type != "cuda":

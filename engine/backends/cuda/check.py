@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import is_dataclass, replace
 from functools import partial
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,14 +21,14 @@ from logitd.engine.backends.cuda.matmul import matmul
 from logitd.engine.backends.cuda.tiles import Product, Tile
 from logitd.engine.backends.cuda.tuning import TileChooser
 from logitd.engine.backends.layers import Attention, Batch, Delta, Groups, History, Linear, Norm, Router, Walk
-from logitd.engine.backends.low_rank import AdapterRows, LowRank, bias_stride, sort_rows
+from logitd.engine.backends.low_rank import AdapterRows, Factors, LowRank, bias_stride, panel_shape, sort_rows
 from logitd.engine.backends.reference import ReferenceBackend
-from logitd.engine.devices import brief
+from logitd.engine.devices import WRONG_KERNEL_ADVICE, brief
 from logitd.engine.step import Controls, Penalties
 from logitd.errors import StartupError
 
-ADVICE = "Try another Triton or torch release, or use --device cpu."
 _COMPARED_OUTPUTS = 64  # Of a matrix, with the reference. Tiles are compared with each other on all of them.
+_DRAW_SLACK = 1e-6  # As a share of all weight: how far float32 sums may move the edge between two tokens.
 _HOST = torch.device("cpu")
 _WALKED = [0, 1, 2, 3, 3]  # The last row repeats the fourth, from the state that the third saved.
 
@@ -52,7 +53,7 @@ def check_kernels(backend: Backend, card: Card, tiles: TileChooser, step: Callab
     except (torch.OutOfMemoryError, StartupError):
         raise
     except Exception as error:
-        raise StartupError(f"The GPU kernels cannot run ({brief(error)}). {ADVICE}") from error
+        raise StartupError(f"The GPU kernels cannot run ({brief(error)}). {WRONG_KERNEL_ADVICE}") from error
 
 
 def check_operation(
@@ -117,7 +118,7 @@ def _near(actual: Tensor, expected: Tensor, slack: float = 1e-4) -> Tensor:
 
 def _require(held: Tensor | bool, fault: str) -> None:
     if not (held.all() if isinstance(held, Tensor) else held):
-        raise StartupError(f"On this GPU, {fault}. {ADVICE}")
+        raise StartupError(f"On this GPU, {fault}. {WRONG_KERNEL_ADVICE}")
 
 
 def _require_near(name: str, actual: Tensor, expected: Tensor, slack: float = 1e-4) -> None:
@@ -133,9 +134,8 @@ class _Probes:
         self._vocabularies: set[int] = set()
 
     def norm(self, x: Tensor, layer: Norm, out: Tensor, **options: Any) -> None:
-        _require_near(
-            "norm", *self._both("norm", self._like(x), _changed(layer, self._like), self._like(out), **options)
-        )
+        arguments = (_changed(argument, self._like) for argument in (x, layer, out))
+        _require_near("norm", *self._both("norm", *arguments, **options))
 
     def multiply(self, x: Tensor, by: Tensor | float, out: Tensor, **options: Any) -> None:
         arguments = (_changed(argument, self._like) for argument in (x, by, out))
@@ -151,16 +151,13 @@ class _Probes:
         self._reference.route(*(expected := list(map(_on_host, arguments))))
         self._backend.route(*arguments)
         right = _near(outputs[0], expected[2]) & _near(outputs[1], expected[3])
-        _require(
-            right.sum() >= rows - 1, "the routing kernel differs from the reference"
-        )  # A near tie may go either way.
+        # One near tie may go either way.
+        _require(right.sum() >= rows - 1, "the routing kernel differs from the reference")
 
     def group(self, chosen: Tensor, groups: Groups) -> None:
         products = self._sizes.positions
-        picks, own = (
-            self._below(len(groups.starts) - 1, products),
-            Groups(chosen.new_empty(products), groups.starts.clone()),
-        )
+        picks = self._below(len(groups.starts) - 1, products)
+        own = Groups(chosen.new_empty(products), groups.starts.clone())
         for actual, expected in zip(*self._both("group", picks, own), strict=True):
             _require_near("grouping", actual, expected)
 
@@ -209,10 +206,15 @@ class _Probes:
             self._tiles.time(product)
 
     def low_rank(self, x: Tensor, layer: LowRank, bias: Tensor | None, _: AdapterRows, out: Tensor) -> None:
-        """With the adapters that are loaded, each on more rows than a tile has."""
-        backend, tile_rows = self._backend, self._backend.adapter_tile_rows
-        loaded = sorted({0, *(adapter for by_adapter in layer.factors for adapter in by_adapter)})
-        of_rows = np.array(loaded[:3] * (tile_rows + 1), np.int32)
+        """With random factors, since a new adapter's are zeros. It and the base get more rows than a tile has."""
+        backend, tile_rows, rank = self._backend, self._backend.adapter_tile_rows, layer.most_rank
+        layer = replace(layer, table=torch.zeros_like(layer.table), factors=[])
+        for part, (start, end) in enumerate(pairwise(layer.edges)):
+            shapes = panel_shape(rank, x.shape[1]), panel_shape(end - start, rank), (rank,)
+            factors = Factors(*(self._random(*shape) for shape in shapes))
+            layer.factors.append({1: factors})
+            layer.table[part, 1] = torch.tensor(factors.entry)
+        of_rows = np.array([0, 1] * (tile_rows + 1), np.int32)
         packed = backend.upload(sort_rows(of_rows, layer.table.shape[1], tile_rows))
         rows = AdapterRows(packed[: len(of_rows)], packed[len(of_rows) :].view(-1, 3))
         x, actual, expected = (self._like(tensor, len(of_rows)) for tensor in (x, out, out))
@@ -236,15 +238,13 @@ class _Probes:
         everything, starts = list(range(length)), list(range(0, length, tile_rows))
         if layer.keys_from is not None:
             owner = replace(layer, keys_from=None)
-            backend.attend(
-                *arguments(owner, self._random(length, sum(owner.qkv_heads) * layer.head_dim), everything, [0], 1)
-            )
+            owners_inputs = self._random(length, sum(owner.qkv_heads) * layer.head_dim)
+            backend.attend(*arguments(owner, owners_inputs, everything, [0], 1))
         inputs = self._random(length, qkv.shape[1])
         # The reference is slow, so it gets three of the tiles.
         sampled = sorted({starts[0], starts[len(starts) // 2], starts[-1]})
-        self._reference.attend(
-            *(expected := list(map(_on_host, arguments(layer, inputs, everything, sampled, tile_rows))))
-        )
+        expected = list(map(_on_host, arguments(layer, inputs, everything, sampled, tile_rows)))
+        self._reference.attend(*expected)
         backend.attend(*(prefill := arguments(layer, inputs, everything, starts, tile_rows)))
         rows = [row for start in sampled for row in everything[start : start + tile_rows]]
         _require_near("attention", prefill[-1][rows], expected[-1][rows], 1e-4 + 8 * torch.finfo(cache.dtype).eps)
@@ -284,13 +284,15 @@ class _Probes:
         controls = Controls(
             floats(0, 1, 0.75), floats(0, 0, 0.001), ints(0, 0, 50), floats(1, 1, 0.9), doubles(0.2, 0.5, 0.8)
         )
-        drawn, expected = (
-            self._backend.sample(logits, controls)[0],
-            self._reference.sample(logits.cpu(), _on_host(controls))[0],
+        drawn = self._backend.sample(logits, controls)[0]
+        first, last = (
+            self._reference.sample(logits.cpu(), _on_host(controls._replace(uniform=controls.uniform + shift)))[0]
+            for shift in (-_DRAW_SLACK, _DRAW_SLACK)
         )
-        _require_near("sampling", drawn, expected)
+        _require((first <= drawn.cpu()) & (drawn.cpu() <= last), "the sampling kernel differs from the reference")
+
         summary = self._backend.summarize(logits, drawn, k := min(5, vocab), entropy=True)
-        for name, right in self._reference.summarize(logits.cpu(), expected, k, entropy=True)._asdict().items():
+        for name, right in self._reference.summarize(logits.cpu(), drawn.cpu(), k, entropy=True)._asdict().items():
             _require_near(f"head's {name}", getattr(summary, name).flatten()[None], right.flatten()[None])
 
     def _both(self, name: str, *arguments: Any, result: int = -1, **options: Any) -> tuple[Any, Any]:

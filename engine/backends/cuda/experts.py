@@ -104,9 +104,8 @@ def _group(chosen: tl.tensor, order: tl.tensor, starts: tl.tensor, products: tl.
     matrix, within = tl.program_id(0), tl.arange(0, BLOCK)
     earlier = tl.zeros((BLOCK,), tl.int32)
     for first in range(0, products, BLOCK):
-        earlier += (tl.load(chosen + first + within, mask=first + within < products, other=matrix) < matrix).to(
-            tl.int32
-        )
+        picks = tl.load(chosen + first + within, mask=first + within < products, other=matrix)
+        earlier += (picks < matrix).to(tl.int32)
     place = tl.sum(earlier)
     tl.store(starts + matrix, place)
     for first in range(0, products, BLOCK):

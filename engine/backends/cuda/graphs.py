@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -11,31 +12,31 @@ logger = logging.getLogger(__name__)
 
 
 class Graphs:
-    """They share one pool of memory, so only one may run at a time, and none may leave a result in it."""
+    """They share one pool of memory, so only one may run at a time, and none may leave a result in it.
+
+    A graph lasts no longer than its step, nor than this object.
+    """
 
     def __init__(self) -> None:
         # torch's default for captures is one stream per process, on whichever card captured first.
         self._stream = torch.cuda.Stream()
+        self._of_step: WeakKeyDictionary[Callable[[], object], torch.cuda.CUDAGraph] = WeakKeyDictionary()
         self._first: torch.cuda.CUDAGraph | None = None  # It keeps the pool alive.
         self._failed = False
 
-    def record(self, step: Callable[[], object]) -> Callable[[], object]:
-        """Each call of the result runs the step once: a step that advances recurrent states may not run twice.
+    def run(self, step: Callable[[], object]) -> None:
+        """Exactly once: a step that advances recurrent states may not run twice.
 
-        The first call does so kernel by kernel, since nothing may be compiled or loaded while a graph records.
+        The first time, it runs kernel by kernel, since nothing may be compiled or loaded while a graph records.
         """
-        replay: Callable[[], object] | None = None
+        if graph := self._of_step.get(step):
+            graph.replay()
+            return
+        step()
+        if not self._failed:
+            self._record(step)
 
-        def run() -> None:
-            nonlocal replay
-            (replay or step)()
-            replay = replay or self._graph_of(step)
-
-        return run
-
-    def _graph_of(self, step: Callable[[], object]) -> Callable[[], object]:
-        if self._failed:
-            return step
+    def _record(self, step: Callable[[], object]) -> None:
         if self._first is None:
             torch.cuda.empty_cache()  # While it records, torch cannot give spare blocks back to make room.
         graph = torch.cuda.CUDAGraph()
@@ -51,6 +52,5 @@ class Graphs:
         except Exception as error:
             self._failed = True
             logger.warning("A CUDA graph could not be recorded (%s). Small steps will be slower.", brief(error))
-            return step
-        self._first = self._first or graph
-        return graph.replay
+        else:
+            self._of_step[step], self._first = graph, self._first or graph

@@ -4,7 +4,7 @@ import json
 import logging
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from hashlib import blake2b
 from pathlib import Path
@@ -16,6 +16,7 @@ import triton
 from logitd.engine.backends.cuda.card import Card
 from logitd.engine.backends.cuda.matmul import matmul
 from logitd.engine.backends.cuda.tiles import MOST_SPREAD_ROWS, Product, Tile, candidates, estimated_best
+from logitd.engine.backends.low_rank import bias_stride
 from logitd.engine.devices import brief
 
 logger = logging.getLogger(__name__)
@@ -78,6 +79,8 @@ class TileChooser:
         x, out = (tensor.new_empty(rows, tensor.stride(0)) for tensor in (product.x, product.out))
         x.normal_(generator=torch.Generator(x.device))
         trial = product._replace(x=x[:, : product.x.shape[1]], out=out.zero_()[:, : product.out.shape[1]])
+        if width := bias_stride(product.layer.bias):  # The kernel reads a bias for each of the trial's rows.
+            trial = trial._replace(layer=replace(product.layer, bias=out.new_zeros(rows, width, dtype=torch.float32)))
         eligible = [tile for tile in tiles if tile.schedule != "spread" or rows <= MOST_SPREAD_ROWS] or tiles
         return min(eligible, key=lambda tile: milliseconds(partial(matmul, trial, tile, self._card)))
 

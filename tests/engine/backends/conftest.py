@@ -5,7 +5,7 @@ import torch
 
 from logitd.engine.backends.quantization import FORMS
 from logitd.engine.startup import tuned_backend
-from tests.support.cuda import DEVICE, DTYPES, cuda_backend
+from tests.support.cuda import DEVICE, cuda_backend
 
 
 def build(label):
@@ -16,7 +16,11 @@ def build(label):
     return backend
 
 
-LABELS = ["cpu-float32", "cpu-bfloat16", *(f"cuda-{name}" for name in DTYPES)]
+def slow(label):
+    return pytest.param(label, marks=pytest.mark.slow)
+
+
+LABELS = ["cpu-float32", "cpu-bfloat16", "cuda-float32", "cuda-float16", slow("cuda-bfloat16")]
 
 
 @pytest.fixture(scope="session", params=LABELS)
@@ -24,7 +28,7 @@ def backend(request):
     return build(request.param)
 
 
-@pytest.fixture(scope="session", params=[*LABELS, "cpu-bfloat16-int8", f"cuda-{DTYPES[-1]}-int8"])
+@pytest.fixture(scope="session", params=[*LABELS, "cpu-bfloat16-int8", "cuda-float16-int8", slow("cuda-bfloat16-int8")])
 def matrix_backend(request):
     """With every form of weights."""
     return build(request.param)
@@ -36,7 +40,7 @@ def head_backend(request):
     return build(request.param)
 
 
-@pytest.fixture(scope="session", params=["cpu-bfloat16", f"cuda-{DTYPES[-1]}"])
+@pytest.fixture(scope="session", params=["cpu-bfloat16", "cuda-float16", slow("cuda-bfloat16")])
 def half_backend(request):
     """Low-bit weights are served only at 16 bits."""
     return build(request.param)

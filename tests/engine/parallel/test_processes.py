@@ -15,7 +15,7 @@ from logitd import LLM, EngineError, SamplingParams
 from logitd.cli import main
 from logitd.engine.models.checkpoint import locate
 from tests.support.comparison import greedy, random_prompts
-from tests.support.cuda import DEVICE, DTYPES, INTERPRETER_WARNINGS
+from tests.support.cuda import DEVICE, INTERPRETER_WARNINGS
 from tests.support.engine import Driver
 from tests.support.families import tiny_family
 from tests.support.models import SMOL, real_text, tiny_model
@@ -106,7 +106,7 @@ def test_the_cuda_kernels_have_equal_bits_at_size_2():
     sizes = {"hidden_size": 1024, "head_dim": 16, "intermediate_size": 1040, "num_hidden_layers": 1}
     model, [prompt], found = tiny_family("llama", **sizes), random_prompts(9), []
     for size in (1, 2):
-        settings = {"device": DEVICE, "dtype": DTYPES[-1], "kv_cache_tokens": 64, "max_num_batched_tokens": 16}
+        settings = {"device": DEVICE, "dtype": "bfloat16", "kv_cache_tokens": 64, "max_num_batched_tokens": 16}
         with Driver(model, unverified_cuda_backend, tensor_parallel_size=size, **settings) as driver:
             found.append(driver.run(**greedy(prompt, 3)).bits)
     assert found[0] == found[1] and found[0][-1] == "length"
@@ -132,18 +132,28 @@ def test_each_of_two_processes_holds_under_60_percent_of_a_larger_model():
     assert len(shares) == 2 and 0.45 < min(shares) <= max(shares) < 0.6, shares
 
 
-@pytest.mark.slow
-def test_two_torchrun_nodes_score_a_file_with_the_same_bits(tmp_path):
+def on_two_torchrun_nodes(*arguments):
     """torchrun listens on every interface, so the nodes get a network of their own, with only loopback in it."""
     alone = ["unshare", "--map-root-user", "--net", "--pid", "--fork", "--kill-child", "--mount-proc", "sh", "-ec"]
     if subprocess.run(shlex.join([*alone, "ip link set lo up"]), shell=True).returncode:
         pytest.skip("no network namespace can be made here")
-    (rows := tmp_path / "rows.jsonl").write_text('{"text": "Once upon a time"}\n{"text": "1, 2, 3"}\n')
-    score = ["score", str(rows), "--model", str(tiny_model()), "--device", "cpu", "--output"]
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--master-addr=127.0.0.1"]
-    split = ["-m", "logitd", *score, str(tmp_path / "split.jsonl"), "--tensor-parallel-size", "2"]
+    split = ["-m", "logitd", *map(str, (*arguments, *SPLIT))]
     first, second = (shlex.join([*torchrun, f"--node-rank={rank}", *split]) for rank in (0, 1))
-    script = f"ip link set lo up; {second} & {first}; wait $!"
-    subprocess.run([*alone, script], cwd=ROOT, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}, check=True, timeout=300)
-    assert main([*score, str(tmp_path / "whole.jsonl")]) == 0
+    script, env = f"ip link set lo up; {second} & {first}; wait $!", os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    return subprocess.check_output([*alone, script], cwd=ROOT, env=env, text=True, timeout=300)
+
+
+@pytest.mark.slow
+def test_two_torchrun_nodes_score_a_file_with_the_same_bits(tmp_path):
+    (rows := tmp_path / "rows.jsonl").write_text('{"text": "Once upon a time"}\n{"text": "1, 2, 3"}\n')
+    score = ["score", str(rows), "--model", str(tiny_model()), "--output"]
+    on_two_torchrun_nodes(*score, tmp_path / "split.jsonl")
+    assert main([*score, str(tmp_path / "whole.jsonl"), "--device", "cpu"]) == 0
     assert (tmp_path / "split.jsonl").read_text() == (tmp_path / "whole.jsonl").read_text()
+
+
+@pytest.mark.slow
+def test_two_torchrun_nodes_check_a_models_first_layers():
+    report = json.loads(on_two_torchrun_nodes("check", tiny_model(), "--layers", 1, "--max-model-len", 50, "--json"))
+    assert report["passed"] and report["about"]["layers compared"] == "1 of 2"

@@ -49,18 +49,17 @@ _FAMILIES = {
     "ministral3": {},
     "qwen3_next": {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]},
 }
+_CONFIGS = {name: {"model_type": name, "num_hidden_layers": 1} | config for name, config in _FAMILIES.items()}
 _QWEN = QWEN_06B | {"num_hidden_layers": 1}
 # Each is a config, its weights' form, their type, and the rank of any adapter.
 MODELS = {
     "qwen": [(_QWEN, None, torch.bfloat16)],
     "llama": [(LLAMA_8B | {"num_hidden_layers": 1}, None, torch.bfloat16)],
-    "float32": [(_QWEN, None, torch.float32)],
+    # The last two have the widest heads.
+    "float32": [(config, None, torch.float32) for config in (_QWEN, _CONFIGS["deepseek_v3"], _CONFIGS["gemma4_text"])],
     "adapters": [(_QWEN, None, torch.bfloat16, 24)],
     "forms": [(_QWEN, form, torch.bfloat16) for form in (INT8, FLOAT8, INT4, FLOAT4)],
-    "families": [
-        ({"model_type": name, "num_hidden_layers": 1} | config, None, torch.bfloat16)
-        for name, config in _FAMILIES.items()
-    ],
+    "families": [(config, None, torch.bfloat16) for config in _CONFIGS.values()],
 }
 
 

@@ -10,7 +10,7 @@ from logitd.engine.backends.cuda.card import Card
 from logitd.engine.backends.layers import Attention, Batch
 from logitd.engine.request import Sampling
 from logitd.engine.scores import ScoreSpec
-from tests.support.cuda import DEVICE, DTYPES, INTERPRETER_WARNINGS, ON_CARD, cuda_backend
+from tests.support.cuda import DEVICE, INTERPRETER_WARNINGS, ON_CARD, cuda_backend
 from tests.support.engine import Driver
 from tests.support.models import reference_logprobs, tiny_model
 
@@ -28,7 +28,7 @@ def model():
     return tiny_model("qwen3", vocab_size=500, head_dim=16, num_hidden_layers=2 if ON_CARD else 1)
 
 
-@pytest.fixture(scope="module", params=DTYPES)
+@pytest.fixture(scope="module", params=["float32", "float16", pytest.param("bfloat16", marks=pytest.mark.slow)])
 def driver(request, model):
     settings = {"max_num_batched_tokens": BUDGET, "max_num_seqs": 8, "kv_cache_tokens": 4096, "max_model_len": 2048}
     with Driver(model, cuda_backend, device=DEVICE, dtype=request.param, **settings) as driver:

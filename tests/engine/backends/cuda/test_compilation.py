@@ -19,8 +19,7 @@ SWEEP = [
     *(("installed", "qwen", capability) for capability in (80, 100)),
     ("oldest", "qwen", 80),
     ("installed", "llama", 90),
-    ("installed", "float32", 90),
-    *(("installed", models, capability) for models in ("forms", "families") for capability in (89, 90)),
+    *(("installed", models, capability) for models in ("float32", "forms", "families") for capability in (89, 90)),
     ("oldest", "adapters", 90),
 ]
 CASES = [*QUICK, *(pytest.param(case, marks=pytest.mark.slow) for case in SWEEP)]

@@ -1,6 +1,7 @@
 """Each fast path gives the bits of the plain one, and a weak one gives way."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ from logitd.engine.backends.cuda.matmul import matmul
 from logitd.engine.backends.cuda.tiles import Product, candidates, depth_span
 from logitd.engine.backends.layers import Batch
 from logitd.engine.backends.quantization import INT4, Quantized
-from tests.support.cuda import DEVICE, DTYPES, INTERPRETER_WARNINGS, cuda_backend
+from tests.support.cuda import DEVICE, INTERPRETER_WARNINGS, cuda_backend
 from tests.support.phantom import Phantom
 
 pytestmark = INTERPRETER_WARNINGS
@@ -24,7 +25,7 @@ RTX_4090 = Card("RTX 4090", 89, 128, 99 << 10, 24 << 30)
 @pytest.fixture
 def backend():
     torch.manual_seed(0)
-    return cuda_backend(torch.device(DEVICE), getattr(torch, DTYPES[-1]))
+    return cuda_backend(torch.device(DEVICE), torch.bfloat16)
 
 
 def random_product(backend, rows, outputs, inputs, *, gated=False, form=None, whole_outputs=0):
@@ -97,6 +98,15 @@ def test_tiles_are_timed_once_and_the_fastest_serves(backend, monkeypatch, tmp_p
         assert bool(timed) == expected_timings
 
 
+def test_timing_with_adapters_has_a_bias_for_every_row(backend, monkeypatch, tmp_path):
+    product, shapes = random_product(backend, 3, 8, 16), set()
+    product = product._replace(layer=replace(product.layer, bias=backend.empty(3, 8)))
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(tuning, "milliseconds", lambda call: shapes.add(call.args[0].layer.bias.shape) or 0)
+    tuning.TileChooser(backend.card).time(product)
+    assert shapes == {(rows, 8) for rows in (16, 64, 128, 256, 512, 1024, 2048, 4096)}
+
+
 def test_a_tile_that_cannot_be_compiled_is_dropped(backend, monkeypatch, caplog):
     def fussy(product, tile, card):
         if tile.columns == 32:
@@ -138,11 +148,24 @@ def test_a_captured_step_runs_once_for_each_call():
     with Phantom("cpu").installed() as phantom:
         runs, recording = [], []
         phantom.while_recording = lambda: recording.append(True) or torch.no_grad()
-        replay = Graphs().record(lambda: runs.append(len(recording)))
+        replay = partial(Graphs().run, lambda: runs.append(len(recording)))
         replay()
         assert (runs, phantom.counts["replays"]) == ([0, 1], 0)  # Run, and then only recorded.
         replay()
         assert (runs, phantom.counts["replays"]) == ([0, 1], 1)
+
+
+def test_no_graph_is_replayed_once_memory_has_been_released():
+    """A draft model's sleep frees the scratch memory of the served model's head too, which may then stay awake."""
+    with Phantom("cpu").installed() as phantom:
+        backend = phantom.backend(None, torch.bfloat16)
+        replay = backend.capture(lambda: None)
+        replay()
+        backend.release([])
+        replay()
+        assert phantom.counts == {"recordings": 2}
+        replay()
+        assert phantom.counts == {"recordings": 2, "replays": 1}
 
 
 def test_a_step_that_cannot_be_recorded_runs_eagerly(caplog):
@@ -151,6 +174,6 @@ def test_a_step_that_cannot_be_recorded_runs_eagerly(caplog):
 
     with Phantom("cpu").installed() as phantom:
         phantom.while_recording, runs, graphs = refuse, [], Graphs()
-        for replay in [graphs.record(lambda: runs.append(1)), graphs.record(lambda: runs.append(2))] * 2:
-            replay()
+        for step in [lambda: runs.append(1), lambda: runs.append(2)] * 2:
+            graphs.run(step)
     assert runs == [1, 2, 1, 2] and caplog.text.count("could not be recorded (RuntimeError: operation not") == 1

@@ -124,7 +124,7 @@ def test_a_low_bit_embedding_can_be_captured(phantom, caplog, form):
 )
 def test_a_planted_wait_is_caught(phantom, caplog, wait):
     runs, x = iter([lambda _: None, wait]), torch.ones(3, device="meta")
-    Graphs().record(lambda: next(runs)(x))()
+    Graphs().run(lambda: next(runs)(x))
     assert "could not be recorded" in caplog.text
 
 

@@ -13,9 +13,10 @@ from logitd.engine.backends.layers import Attention, Batch, Delta, Groups, Norm,
 from logitd.engine.backends.quantization import FORMS, Quantized
 from logitd.engine.models.peft import tensors_of
 from logitd.engine.scores import ScoreSpec
+from logitd.engine.step import Controls
 from logitd.errors import StartupError
 from tests.support.adapters import peft_model
-from tests.support.cuda import DEVICE, DTYPES, INTERPRETER_WARNINGS, cuda_backend
+from tests.support.cuda import DEVICE, INTERPRETER_WARNINGS, cuda_backend
 from tests.support.engine import Driver
 from tests.support.families import tiny_family
 
@@ -26,7 +27,7 @@ SMALL = {"kv_cache_tokens": 100, "max_num_batched_tokens": 20, "max_model_len": 
 @pytest.fixture
 def backend():
     torch.manual_seed(0)
-    return cuda_backend(torch.device(DEVICE), getattr(torch, DTYPES[-1]))
+    return cuda_backend(torch.device(DEVICE), torch.bfloat16)
 
 
 def floats(*shape, dtype=torch.float32):
@@ -128,7 +129,27 @@ def test_the_engine_checks_its_head(backend, monkeypatch):
         Driver(tiny_family("llama", num_hidden_layers=1, vocab_size=40), lambda *_: backend, device=DEVICE, **SMALL)
 
 
+def test_a_draw_may_round_over_the_edge_between_two_tokens_and_no_further(backend, monkeypatch):
+    """Among 40 equal logits, each of the check's draws lies on such an edge."""
+
+    def shifted(logits, controls, right=backend.sample):
+        return right(logits, controls._replace(uniform=controls.uniform - shift))
+
+    def step():
+        backend.sample(floats(1, 40), Controls(*map(backend.upload, Controls.nucleus(1, top_p=1))))
+
+    monkeypatch.setattr(check._Probes, "_random", lambda _, *shape: torch.zeros(shape, device=DEVICE))
+    monkeypatch.setattr(backend, "sample", shifted)
+    shift = 1e-7
+    backend.verify(step)
+    shift = 0.03
+    with pytest.raises(StartupError, match="the sampling kernel differs"):
+        backend.verify(step)
+
+
 def test_a_wrong_adapter_kernel_fails_only_the_requests_that_use_it(backend, monkeypatch):
+    """The adapter is new, so it adds nothing, and cannot itself show the fault."""
+
     def wrong(*arguments, right=low_rank.low_rank):
         right(*arguments)
         arguments[-1].mul_(1.01)
@@ -137,7 +158,7 @@ def test_a_wrong_adapter_kernel_fails_only_the_requests_that_use_it(backend, mon
     monkeypatch.setattr(backend, "verify", lambda _: None)  # It is slow.
     monkeypatch.setattr(low_rank, "low_rank", wrong)
     with Driver(model, lambda *_: backend, device=DEVICE, **SMALL) as driver:
-        driver.engine.load_adapter("a", tensors_of(peft_model(model))).result()
+        driver.engine.load_adapter("a", tensors_of(peft_model(model, size=0))).result()
         adapted, plain = (driver.run(prompt=[1], max_tokens=1, adapter=name) for name in ("a", None))
     assert "the adapter kernel differs" in str(adapted.cause) and plain.finish_reason == "length"
 
@@ -151,21 +172,20 @@ def test_start_up_says_why_a_kernel_cannot_run(backend, monkeypatch):
         Driver(tiny_family("llama"), lambda *_: backend, device=DEVICE)
 
 
-def test_the_check_ignores_the_default_dtype(backend):
+def test_the_check_ignores_the_default_dtype(backend, caplog):
     steps = attention(backend), product(backend)
     torch.set_default_dtype(torch.float64)
     try:
-        assert backend.verify(lambda: [step() for step in steps]) is None
+        backend.verify(lambda: [step() for step in steps])
     finally:
         torch.set_default_dtype(torch.float32)
+    assert not caplog.text
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["deepseek_v3", "gemma4_text", "gpt_oss", "qwen3_next"])
 def test_every_mechanism_passes_with_all_its_tiles(backend, caplog, name):
-    Driver(
-        tiny_family(name, vocab_size=40), lambda *_: backend, device=DEVICE, dtype=DTYPES[-1], **SMALL
-    ).engine.close()
+    Driver(tiny_family(name, vocab_size=40), lambda *_: backend, device=DEVICE, **SMALL).engine.close()
     assert "On this GPU" not in caplog.text
 
 
