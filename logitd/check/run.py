@@ -85,7 +85,8 @@ class _Check:
                 folder = Path(scratch)
                 write_first_layers(self._folder, self._spec, self._model_config, layers, folder)
                 # An adapter would not fit the cut model, and torchrun's processes have ended with the whole one.
-                with self._load(folder, "lora_modules", *["tensor_parallel_size"] * Torchrun.offered) as llm:
+                left_out = ["lora_modules", "tensor_parallel_size"] if Torchrun.offered else ["lora_modules"]
+                with self._load(folder, *left_out) as llm:
                     served = accuracy.score(llm, ids)
             finding = accuracy.judge(served, folder, ids, dtype=self._dtype, int8=bool(self._config.quantization))
             self.report.findings.insert(0, finding)
