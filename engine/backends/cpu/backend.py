@@ -3,8 +3,6 @@
 import math
 import threading
 from collections.abc import Callable
-from contextlib import nullcontext
-from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -27,13 +25,12 @@ from logitd.engine.backends.cpu import (
     rowwise,
 )
 from logitd.engine.backends.cpu.cache import rotate_and_store, slot_size
-from logitd.engine.backends.cpu.capture import OnlyViews
 from logitd.engine.backends.cpu.codes import DTYPES, codes_and_spans
 from logitd.engine.backends.cpu.integers import INPUT_RANGE, LOW_BIT_INPUT_RANGE
+from logitd.engine.backends.cpu.launcher import Launcher
 from logitd.engine.backends.cpu.lowering import HAS_FMA, LANES
-from logitd.engine.backends.cpu.operations import RIDES, Operation, operation
+from logitd.engine.backends.cpu.operations import RIDES
 from logitd.engine.backends.cpu.tiles import PANEL
-from logitd.engine.backends.cpu.workers import Workers
 from logitd.engine.backends.layers import Attention, Batch, Delta, Groups, History, Linear, Norm, Router, Walk
 from logitd.engine.backends.low_rank import AdapterRows, LowRank, bias_stride
 from logitd.engine.backends.quantization import Form, Rows, as_floats, in_form
@@ -58,11 +55,7 @@ class CpuBackend(Backend):
         self._integers = dtype != torch.float32
         self.activation_dtype = torch.float32
         self.factor_dtype = torch.int16 if self._integers else torch.float32
-        self._cores = resources.cores()
-        self._workers = Workers(self._cores)
-        self._recording: list[Operation | Callable[[], object]] | None = None
-        self._has_captured = False
-        self._last_norm: tuple[object, ...] = ()  # Its recorded operation, and where its output lies.
+        self._launcher = Launcher(resources.cores())
         self._processes = 1
         self._slab = self._nothing = torch.empty(0, dtype=torch.float32)
         self._no_indices = self._nothing.view(torch.int32)
@@ -101,7 +94,7 @@ class CpuBackend(Backend):
             if layer.form:
                 part = in_form(part, layer.form)
                 (codes, spans), zeros = codes_and_spans(part), part.zeros
-            self._issue(
+            self._launcher.issue(
                 panels.fill,
                 ceildiv(len(part), panels.ROWS_PER_FILL),
                 geometry.steps,
@@ -133,10 +126,12 @@ class CpuBackend(Backend):
         steps, _, panel_size = self._geometry(table)
         layout = {"depth": table.in_features, "steps": steps, "panel_size": panel_size}
         scratch = steps * PANEL if table.form else 0
-        self._issue(panels.embed, len(out), scratch, weight=table.weight, token_ids=token_ids, out=out, **layout)
+        self._launcher.issue(
+            panels.embed, len(out), scratch, weight=table.weight, token_ids=token_ids, out=out, **layout
+        )
 
     def norm(self, x: Tensor, layer: Norm, out: Tensor, *, accumulate: bool = False) -> None:
-        self._issue(
+        self._launcher.issue(
             rowwise.norm,
             _row_tasks(len(x)),
             layer.width,
@@ -149,14 +144,14 @@ class CpuBackend(Backend):
             eps=layer.eps,
             **_row_by_row(x, out, accumulate),
         )
-        self._last_norm = self._as_last_output(out)
+        self._launcher.offer_ride(out)
 
     def multiply(self, x: Tensor, by: Tensor | float, out: Tensor, *, accumulate: bool = False) -> None:
         if isinstance(by, Tensor):
             factors = {"by": by[0], "by_width": by.shape[1], "by_stride": by.stride(0) * (len(by) > 1), "number": 1.0}
         else:
             factors = {"by": self._nothing, "by_width": 0, "by_stride": 0, "number": by}
-        self._issue(rowwise.multiply, _row_tasks(len(x)), 0, **factors, **_row_by_row(x, out, accumulate))
+        self._launcher.issue(rowwise.multiply, _row_tasks(len(x)), 0, **factors, **_row_by_row(x, out, accumulate))
 
     def linear(
         self, x: Tensor, layer: Linear, out: Tensor, *, accumulate: bool = False, groups: Groups | None = None
@@ -179,17 +174,17 @@ class CpuBackend(Backend):
                 memory[size:].view(torch.int32),
             )
             sizes = {"matrices": layer.count, "block_rows": block_rows, "block_count": block_count}
-            self._issue(experts.list_blocks, 1, 0, starts=groups.starts, blocks=blocks, **sizes)
+            self._launcher.issue(experts.list_blocks, 1, 0, starts=groups.starts, blocks=blocks, **sizes)
             source = {"x": x, "order": order, "repeats": rows // len(x), **rounding}
-            self._issue(experts.gather_inputs, _row_tasks(rows), 0, inputs=inputs, **source, **layout)
+            self._launcher.issue(experts.gather_inputs, _row_tasks(rows), 0, inputs=inputs, **source, **layout)
             x = inputs
         elif self._integers:
             words = self._buffer(size).view(torch.int32)
             # Right after their norm, each worker rounds its own rows without waiting for the others.
-            tasks = RIDES if self._recording and self._last_norm == self._as_last_output(x) else _row_tasks(rows)
-            self._issue(dense.round_inputs, tasks, 0, x=x, words=words, **rounding, **layout)
+            tasks = RIDES if self._launcher.may_ride(x) else _row_tasks(rows)
+            self._launcher.issue(dense.round_inputs, tasks, 0, x=x, words=words, **rounding, **layout)
             x = words
-        self._issue(
+        self._launcher.issue(
             dense.linear,
             block_count * panel_count,
             products.scratch_layout(block_rows, block_steps if layer.form else 0).end,
@@ -201,7 +196,7 @@ class CpuBackend(Backend):
             blocks=blocks,
             order=order,
             panels=panel_count,
-            workers=self._cores,
+            workers=self._launcher.cores,
             panel_size=panel_size,
             block_rows=block_rows,
             biased=layer.bias is not None,
@@ -218,7 +213,7 @@ class CpuBackend(Backend):
 
     def low_rank(self, x: Tensor, layer: LowRank, bias: Tensor | None, rows: AdapterRows, out: Tensor) -> None:
         parts, adapters, _ = layer.table.shape
-        self._issue(
+        self._launcher.issue(
             low_rank.low_rank,
             len(rows.tiles) * parts,
             low_rank.TILE_ROWS * layer.most_rank,
@@ -239,7 +234,7 @@ class CpuBackend(Backend):
 
     def route(self, logits: Tensor, router: Router, chosen: Tensor, shares: Tensor) -> None:
         rows, count = logits.shape
-        self._issue(
+        self._launcher.issue(
             experts.route,
             _row_tasks(rows),
             experts.route_scratch(count, router.groups)[-1],
@@ -263,11 +258,11 @@ class CpuBackend(Backend):
 
     def group(self, chosen: Tensor, groups: Groups) -> None:
         sizes = {"products": len(groups.order), "matrices": len(groups.starts) - 1}
-        self._issue(experts.group, 1, len(groups.starts), chosen=chosen, **groups._asdict(), **sizes)
+        self._launcher.issue(experts.group, 1, len(groups.starts), chosen=chosen, **groups._asdict(), **sizes)
 
     def mix(self, results: Tensor, shares: Tensor, out: Tensor, *, accumulate: bool = False) -> None:
         sizes = {"rows": len(out), "width": out.shape[1], "picks": shares.shape[1], "accumulate": accumulate}
-        self._issue(experts.mix, _row_tasks(len(out)), 0, results=results, shares=shares, out=out, **sizes)
+        self._launcher.issue(experts.mix, _row_tasks(len(out)), 0, results=results, shares=shares, out=out, **sizes)
 
     def attend(self, qkv: Tensor, layer: Attention, cache: Tensor, batch: Batch, out: Tensor) -> None:
         rows, tiles, table_width = len(qkv), len(batch.tile_starts), batch.slot_table.shape[1]
@@ -275,7 +270,7 @@ class CpuBackend(Backend):
         common = {"positions": batch.positions, "heads": layer.heads, "dim": layer.head_dim}
         cached = {"qkv": qkv, "cache": cache, "slot_size": cache.shape[2], "head_size": math.prod(cache.shape[1:])}
         _, keys, values = layer.qkv_heads
-        self._issue(
+        self._launcher.issue(
             rotate_and_store,
             _row_tasks(rows),
             0,
@@ -298,7 +293,7 @@ class CpuBackend(Backend):
         )
         # A few rows would leave cores idle, so their spans are shared out.
         most_spans = attention.span_count(table_width)
-        ways = min(most_spans, self._cores) if rows * layer.kv_heads < 4 * self._cores else 1
+        ways = min(most_spans, self._launcher.cores) if rows * layer.kv_heads < 4 * self._launcher.cores else 1
         states = rows * layer.heads * most_spans * attention.state_size(layer.head_dim)
         common |= {
             "spans": self._buffer(states if ways > 1 else 0),
@@ -309,7 +304,7 @@ class CpuBackend(Backend):
             "table_width": table_width,
             "reach": reach,
         }
-        self._issue(
+        self._launcher.issue(
             attention.attend,
             tiles * layer.kv_heads * ways,
             attention.scratch_layout(self.tile_rows(layer) * group, layer.head_dim).end,
@@ -326,12 +321,12 @@ class CpuBackend(Backend):
             **common | cached,
         )
         if ways > 1:
-            self._issue(attention.fold_spans, rows, 0, **common)
+            self._launcher.issue(attention.fold_spans, rows, 0, **common)
 
     def convolve(self, x: Tensor, weight: Tensor, tails: Tensor, walk: Walk) -> None:
         (rows, width), each = x.shape, delta.CHANNELS_PER_TASK
         path = {"sources": walk.sources, "targets": walk.targets, "rows": rows}
-        self._issue(
+        self._launcher.issue(
             delta.convolve, ceildiv(width, each), 3 * each, x=x, weight=weight, tails=tails, width=width, **path
         )
 
@@ -339,7 +334,7 @@ class CpuBackend(Backend):
         tensors = {"qkv": qkv, "gates": gates, "states": states, "out": out, "state_size": states.shape[2]}
         path = {"sources": walk.sources, "targets": walk.targets, "rows": len(qkv)}
         scratch = delta.recur_scratch(layer.key_dim, len(qkv))[-1]
-        self._issue(delta.recur, layer.heads, scratch, **tensors, **path, **vars(layer))
+        self._launcher.issue(delta.recur, layer.heads, scratch, **tensors, **path, **vars(layer))
 
     def summarize(self, logits: Tensor, targets: Tensor, k: int, *, entropy: bool = False) -> Summary:
         rows, width = logits.shape
@@ -347,7 +342,7 @@ class CpuBackend(Backend):
         top_ids, top_logits = _output(np.int32, rows, k), _output(np.float32, rows, k)
         outputs = {"statistics": statistics, "ranks": ranks, "top_ids": top_ids, "top_logits": top_logits}
         inputs = {"logits": logits, "targets": targets, "rows": rows, "width": width, "k": k, "entropy": entropy}
-        self._issue(head.summarize, rows, head.scratch_layout(width).end, **inputs, **outputs)
+        self._launcher.issue(head.summarize, rows, head.scratch_layout(width).end, **inputs, **outputs)
         peak, log_sum, entropies, logit = statistics.unbind()
         return Summary(peak, log_sum, entropies, logit, ranks, top_ids, top_logits)
 
@@ -355,16 +350,18 @@ class CpuBackend(Backend):
         rows, width = logits.shape
         token_ids, cutoffs = _output(np.int32, rows), _output(np.float32, rows)
         inputs = {"logits": logits, "width": width} | {f"{name}s": row for name, row in controls._asdict().items()}
-        self._issue(head.sample, rows, head.scratch_layout(width).end, token_ids=token_ids, cutoffs=cutoffs, **inputs)
+        self._launcher.issue(
+            head.sample, rows, head.scratch_layout(width).end, token_ids=token_ids, cutoffs=cutoffs, **inputs
+        )
         return token_ids, cutoffs
 
     def penalize(self, logits: Tensor, seats: Tensor, penalties: Penalties[Tensor], history: History) -> None:
         (rows, width), sequences = logits.shape, {"seats": seats, **penalties._asdict(), **history._asdict()}
         stride = history.slot_table.stride(0)
-        self._issue(head.penalize, rows, width, logits=logits, width=width, table_stride=stride, **sequences)
+        self._launcher.issue(head.penalize, rows, width, logits=logits, width=width, table_stride=stride, **sequences)
 
     def ban(self, logits: Tensor, bits: Tensor) -> None:
-        self._issue(head.ban, len(logits), 0, logits=logits, bits=bits, width=logits.shape[1])
+        self._launcher.issue(head.ban, len(logits), 0, logits=logits, bits=bits, width=logits.shape[1])
 
     def tile_rows(self, layer: Attention) -> int:
         return min(64, max(1, _QUERIES_PER_TILE * layer.kv_heads // layer.heads))
@@ -373,30 +370,14 @@ class CpuBackend(Backend):
         return rows  # A recording is cheap, so each size gets its own and nothing is padded.
 
     def capture(self, step: Callable[[], object]) -> Callable[[], object]:
-        self._recording = []
-        try:
-            with nullcontext() if self._has_captured else OnlyViews():  # The check is slow, and all sizes are alike.
-                step()
-            self._has_captured = True
-            pieces: list[Callable[[], object]] = []
-            for are_kernels, run in groupby(self._recording, lambda entry: isinstance(entry, Operation)):
-                entries: list[Any] = list(run)
-                pieces += [self._workers.program(entries)] if are_kernels else entries
-            return pieces[0] if len(pieces) == 1 else lambda: [piece() for piece in pieces]
-        finally:
-            self._recording = None
+        return self._launcher.capture(step)
 
     def interject(self, work: Callable[[], object]) -> None:
-        """A recording is cut here, into one program for the kernels before and one for those after."""
-        if self._recording is None:
-            work()
-        else:
-            self._recording.append(work)
+        self._launcher.interject(work)
 
     def share_machine(self, processes: int) -> None:
         if processes > 1:
-            self._processes, self._cores = processes, max(1, self._cores // processes)
-            self._workers = Workers(self._cores)
+            self._processes, self._launcher = processes, Launcher(max(1, self._launcher.cores // processes))
 
     # After a pass, the processor's caches hold only weights. NumPy's indexing then has far less code to fetch.
 
@@ -421,9 +402,6 @@ class CpuBackend(Backend):
         restore.start()
         restore.join()
 
-    def _as_last_output(self, tensor: Tensor) -> tuple[object, ...]:
-        return (self._recording[-1], tensor.data_ptr(), tensor.shape, tensor.stride()) if self._recording else ()
-
     def _geometry(self, layer: Linear) -> panels.Geometry:
         return panels.geometry(layer.in_features, self._integers, layer.form)
 
@@ -435,13 +413,6 @@ class CpuBackend(Backend):
 
     def _or_nothing(self, tensor: Tensor | None) -> Tensor:
         return self._nothing if tensor is None else tensor
-
-    def _issue(self, kernel: Callable[..., None], tasks: int, scratch: int, /, **arguments: Any) -> None:
-        issued = operation(kernel, tasks, scratch, **arguments)
-        if self._recording is None:
-            self._workers.program([issued])()
-        else:
-            self._recording.append(issued)
 
 
 def _row_tasks(rows: int) -> int:
