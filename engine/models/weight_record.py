@@ -64,9 +64,12 @@ class WeightRecord:
 
     def rounded_away(self, earlier: "WeightRecord", as_served: Callable[[Tensor], Tensor]) -> float:
         """How much of the change since `earlier` is lost in storing it: its squared error over its square, up to 1."""
+        by_width: dict[int, list[str]] = {}  # Rows are rounded one by one, so those of one width can go together.
+        for name in sorted(self._samples.keys() & earlier._samples.keys()):
+            by_width.setdefault(self._samples[name].shape[1], []).append(name)
         change = error = 0.0
-        for name in self._samples.keys() & earlier._samples.keys():
-            new, old = (torch.from_numpy(record._samples[name]) for record in (self, earlier))
+        for names in by_width.values():
+            new, old = (torch.from_numpy(np.concatenate([one._samples[n] for n in names])) for one in (self, earlier))
             served_new, served_old = as_served(torch.cat([new, old])).double().chunk(2)
             wanted = new.double() - old.double()
             change += float(wanted.square().sum())
