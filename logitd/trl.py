@@ -3,6 +3,7 @@
 import json
 import os
 import tempfile
+import warnings
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import groupby
@@ -23,6 +24,7 @@ ADAPTER_NAME = "trl"
 _CARD_SHARE = 0.3  # The trainer needs the rest.
 _CONNECTIONS = 256
 _CONNECT_SECONDS = 30
+_AUTOCAST_TYPES = {"bf16": "bfloat16", "fp16": "float16"}
 
 
 class _Sample(NamedTuple):
@@ -59,7 +61,7 @@ class Rollouts:
         prompt_ids, images = trainer._tokenize_prompts(prompts)
         _check(trainer, images)
         model, accelerator = trainer.accelerator.unwrap_model(trainer.model), trainer.accelerator
-        sampler = self._sampler = self._sampler or _Local(model, accelerator.device, self._flags)
+        sampler = self._sampler = self._sampler or _Local(model, accelerator, self._flags)
         # All of a trainer's processes share a server, and only the first changes it.
         in_charge = accelerator.is_main_process or not self._is_shared
         if in_charge and self._sleeps:
@@ -118,14 +120,21 @@ def _sampling_fields(trainer: Any) -> dict[str, Any]:
 
 
 class _Local(LLM):
-    def __init__(self, model: Any, device: torch.device, flags: dict[str, Any]) -> None:
-        # 16-bit weights would round most of a small step away. An adapter is kept apart from them.
+    def __init__(self, model: Any, accelerator: Any, flags: dict[str, Any]) -> None:
+        # Weights get the precision of the trainer's own passes: with less, most of a small step would be rounded away.
+        # An adapter is kept apart from them.
+        autocast = _AUTOCAST_TYPES.get(accelerator.mixed_precision)
         exact = model.dtype == torch.float32 and not is_peft_model(model) and not flags.get("quantization")
-        defaults = {"model": model.name_or_path, "device": str(device), "gpu_memory_utilization": _CARD_SHARE}
-        super().__init__(**defaults | {"dtype": "float32" if exact else "auto"} | flags)
+        dtype = autocast or ("float32" if exact else "auto")
+        defaults = {"model": model.name_or_path, "device": str(accelerator.device), "dtype": dtype}
+        super().__init__(**defaults | {"gpu_memory_utilization": _CARD_SHARE} | flags)
+        self._rounds_like_trainer = bool(autocast) and not flags.get("quantization")
 
     def update_weights(self, weights: Any, **options: Any) -> None:
-        super().update_weights(weights, **options | {"copy": False})  # The trainer waits for this call.
+        with warnings.catch_warnings():
+            if self._rounds_like_trainer:
+                warnings.filterwarnings("ignore", ".*lost in rounding")
+            super().update_weights(weights, **options | {"copy": False})  # The trainer waits for this call.
 
     def sample(self, prompts: Sequence[list[int]], params: Sequence[SamplingParams]) -> list[_Sample]:
         outputs = [output for result in self.generate(prompts, params, use_tqdm=False) for output in result.outputs]

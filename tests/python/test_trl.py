@@ -1,5 +1,8 @@
 """`logitd.trl` inside TRL's real trainer."""
 
+import copy
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -9,7 +12,7 @@ from trl import GRPOConfig, GRPOTrainer
 
 from logitd import InvalidRequestError, LogitdError
 from logitd.trl import Rollouts
-from tests.support.models import tiny_model
+from tests.support.models import reference_model, tiny_model
 from tests.support.pages import run_page
 from tests.support.server import Server
 
@@ -29,17 +32,26 @@ def server(tmp_path_factory):
         yield server
 
 
-def new_trainer(folder, rollout_func, lora=False):
+def new_trainer(folder, rollout_func, lora=False, **changes):
     settings = {"max_steps": 3, "learning_rate": 0.01, "max_completion_length": 5, "temperature": TEMPERATURE}
     settings |= {"num_generations": 2, "per_device_train_batch_size": 4, "use_cpu": True, "bf16": False}
     return GRPOTrainer(
         model(),
         lambda completion_ids, **_: [float(np.mean(ids)) for ids in completion_ids],
-        GRPOConfig(str(folder), save_strategy="no", **settings),
+        GRPOConfig(str(folder), save_strategy="no", **settings | changes),
         Dataset.from_dict({"prompt": PROMPTS}),
         peft_config=LoraConfig(r=4, target_modules="all-linear") if lora else None,
         rollout_func=rollout_func,
     )
+
+
+def new_logprobs(model, rollout):
+    """The trainer's, of all sampled tokens."""
+    found = []
+    for ids, completion in zip(rollout["prompt_ids"], rollout["completion_ids"], strict=True):
+        logits = model(torch.tensor([ids + completion])).logits[0, len(ids) - 1 : -1] / TEMPERATURE
+        found += logits.log_softmax(-1)[range(len(completion)), completion].tolist()
+    return np.array(found)
 
 
 @pytest.mark.parametrize("by_url", [False, pytest.param(True, marks=pytest.mark.slow)])
@@ -58,10 +70,9 @@ def test_each_rollout_comes_from_the_trainers_current_weights_and_own_ids(reques
     @torch.no_grad()
     def checked(prompts, trainer):
         rollout = rollouts(prompts, trainer)
-        for prompt, ids, completion, logprobs in zip(prompts, *rollout.values(), strict=True):
-            assert ids == trainer.processing_class.apply_chat_template(prompt, add_generation_prompt=True)["input_ids"]
-            logits = trainer.model(torch.tensor([ids + completion])).logits[0, len(ids) - 1 : -1] / TEMPERATURE
-            assert logprobs == pytest.approx(logits.log_softmax(-1)[range(len(completion)), completion], abs=1e-3)
+        template = partial(trainer.processing_class.apply_chat_template, add_generation_prompt=True)
+        assert rollout["prompt_ids"] == [template(prompt)["input_ids"] for prompt in prompts]
+        assert np.concatenate(rollout["logprobs"]) == pytest.approx(new_logprobs(trainer.model, rollout), abs=1e-3)
         assert len({tuple(ids) for ids in rollout["completion_ids"]}) == len(prompts)
         probes.append(trainer.model(torch.tensor([[5, 6]])).logits)
         return rollout
@@ -69,6 +80,25 @@ def test_each_rollout_comes_from_the_trainers_current_weights_and_own_ids(reques
     new_trainer(tmp_path, checked, lora).train()
     rollouts.close()
     assert len(probes) == 3 and (probes[2] - probes[0]).abs().max() > 0.05  # Stale weights would have been noticed.
+
+
+@pytest.mark.filterwarnings("error:.*lost in rounding")
+@pytest.mark.parametrize("learning_rate", [1e-2, 1e-7])
+def test_under_autocast_it_samples_in_16_bits_and_is_closer_to_the_weights_than_the_trainer(tmp_path, learning_rate):
+    rollouts, errors = Rollouts(max_model_len=128), []
+
+    @torch.no_grad()
+    def checked(prompts, trainer):
+        rollout, exact = rollouts(prompts, trainer), copy.deepcopy(reference_model(model()))
+        exact.load_state_dict(trainer.model.state_dict())
+        wanted = new_logprobs(exact, rollout)
+        errors.append(np.abs([np.concatenate(rollout["logprobs"]), new_logprobs(trainer.model, rollout)] - wanted))
+        return rollout
+
+    new_trainer(tmp_path, checked, bf16=True, learning_rate=learning_rate).train()
+    rollouts.close()
+    served, own = np.concatenate(errors, axis=1).mean(axis=1)
+    assert len(errors) == 3 and 1e-5 < served < own / 4
 
 
 @pytest.mark.slow
