@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 
 from logitd import LLM, SamplingParams
 
-ADAPTERS, RANK, RUNS = 8, 16, 3
+ADAPTERS, RANK, RUNS = 8, 16, 9
 # Sequences, prompt tokens and new tokens.
 WORKLOADS = {"8 streams": (8, 16, 48), "32 streams": (32, 64, 48), "prefill": (8, 256, 1)}
 

@@ -216,20 +216,28 @@ def good_folder():
 
 
 @pytest.mark.slow
-def test_a_real_model_equals_peft_and_follows_one_small_adam_step():
+def test_a_real_model_equals_peft():
     ids, trained = real_text(SMOL, 64), peft_model(SMOL, r=16, lora_alpha=32, size=0.01)
     with Driver(SMOL, dtype="float32", **SMALL) as driver:
         load(driver, "a", trained)
         np.testing.assert_allclose(scored(driver, "a", ids), expected(trained, ids), atol=1e-3)
-    with Driver(SMOL, **SMALL) as driver:
-        for adapted in (trained, peft_model(SMOL, r=16, lora_alpha=32, size=0)):
-            sums = []
-            for _ in range(2):
+
+
+# A step of 1e-6 moves a token's logprob by 0.001, which is less than the error of 16 bits.
+@pytest.mark.slow
+@pytest.mark.parametrize(("dtype", "learning_rate"), [("auto", 1e-5), ("float32", 1e-6)])
+def test_a_real_model_follows_one_small_adam_step(dtype, learning_rate):
+    ids = real_text(SMOL, 64)
+    with Driver(SMOL, dtype=dtype, **SMALL) as driver:
+        for size in (0, 0.01):  # A new adapter, and a trained one.
+            adapted = peft_model(SMOL, r=16, lora_alpha=32, size=size)
+
+            def served_and_own(adapted=adapted):
                 load(driver, "a", adapted)
-                sums.append(
-                    (scored(driver, "a", ids).sum(dtype=np.float64), (own := token_logprobs(adapted, ids)).sum())
-                )
-                (-own.sum()).backward()
-                torch.optim.Adam([p for p in adapted.parameters() if p.requires_grad], lr=1e-5).step()
-            served, wanted = (float(after - before) for before, after in zip(*sums, strict=True))
+                return np.sum([scored(driver, "a", ids), expected(adapted, ids)], axis=1, dtype=np.float64)
+
+            before = served_and_own()
+            (-token_logprobs(adapted, ids).sum()).backward()
+            torch.optim.Adam([p for p in adapted.parameters() if p.requires_grad], lr=learning_rate).step()
+            served, wanted = served_and_own() - before
             assert wanted > 0 and served == pytest.approx(wanted, rel=0.1)
