@@ -17,7 +17,7 @@ from logitd.engine.backends.cpu.vectors import (
     store_part,
 )
 
-ROWS_PER_TASK = 8  # Of the kernels that work row by row.
+ROWS_PER_TASK = 4  # Of the kernels that work row by row.
 _FEW_ROWS = 32  # Up to here, a task is so short that waiting for the other cores' cache lines shows.
 
 
@@ -91,6 +91,8 @@ def linear(
         for row in range(first, first + count):
             for column in range(0, columns, LANES):
                 prefetch_to_write(out + ((order[row] if grouped else row) * width + panel * columns + column))
+                for half in range(1 + gated if bias_stride else 0):  # What `low_rank` has just written.
+                    prefetch(bias + (row * bias_stride + half * width + panel * columns + column))
     multiply_panel(sums, x + first * stride, count, stride, matrix, following, steps, block_steps)
 
     for row in range(first, first + count):

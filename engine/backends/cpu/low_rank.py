@@ -12,6 +12,7 @@ from logitd.engine.backends.cpu.vectors import (
     load,
     load_part,
     prefetch,
+    prefetch_to_write,
     splat,
     store,
     store_part,
@@ -19,7 +20,8 @@ from logitd.engine.backends.cpu.vectors import (
 from logitd.engine.backends.low_rank import DOWN, ENTRY, RANK, UNITS, UP
 
 TILE_ROWS = 4
-_AHEAD = 128 * LANES  # Elements. An adapter's factors lie in the order of their use.
+_AHEAD = 256 * LANES  # Elements. An adapter's factors lie in the order of their use.
+_WRITE_AHEAD = 16 * LANES  # Columns. Other cores read them last, and must give them up.
 
 Four = tuple[Any, Any, Any, Any]  # One for each row of a tile.
 
@@ -95,24 +97,44 @@ def low_rank(
     if count == 0:
         return
     entry = table + (part * adapters + adapter) * ENTRY
-    down, up, rank = _pointer(entry[DOWN], like_factors), _pointer(entry[UP], like_factors), entry[RANK]
+    prefetch(entry + 2 * ENTRY)  # In the next cache line, for a later task.
     inputs, targets = _rows_of(x, depth, rows, count), _rows_of(out + edges[part], width, rows, count)
     inner = (scratch, scratch + inner_stride, scratch + 2 * inner_stride, scratch + 3 * inner_stride)
+    work = inputs, inner, targets, entry, like_factors, bias + edges[part], biased, depth, edges[part + 1] - edges[part]
+    # With many adapters, most have one row in a decode step. Given a constant, the compiler drops the others' sums.
+    if count == 1:
+        _through_factors(1, *work)
+    else:
+        _through_factors(TILE_ROWS, *work)
+
+
+@inlined
+def _through_factors(
+    count: int,
+    inputs: Four,
+    inner: Four,
+    targets: Four,
+    entry: Pointer,
+    like_factors: Pointer,
+    bias: Pointer,
+    biased: int,
+    depth: int,
+    columns: int,
+) -> None:
+    down, up, rank = _pointer(entry[DOWN], like_factors), _pointer(entry[UP], like_factors), entry[RANK]
+    units = _pointer(entry[UNITS], inner[0])
+    prefetch(units)
+    for first in range(0, min(columns, _WRITE_AHEAD), LANES):
+        for row in range(count):
+            prefetch_to_write(targets[row] + first)
     for first in range(0, rank, LANES):
-        sums, units = _products(inputs, down + first * depth, depth), load(_pointer(entry[UNITS], x) + first)
-        store(inner[0] + first, sums[0] * units)
-        store(inner[1] + first, sums[1] * units)
-        store(inner[2] + first, sums[2] * units)
-        store(inner[3] + first, sums[3] * units)
-    columns = edges[part + 1] - edges[part]
+        sums = _products(inputs, down + first * depth, depth)
+        for row in range(count):
+            store(inner[row] + first, sums[row] * load(units + first))
     for first in range(0, columns, LANES):
         left = columns - first
-        offsets = load_part(bias + (edges[part] + first), left) if biased else splat(-0.0)
-        sums = (offsets, offsets, offsets, offsets)
-        if rank:
-            sums = _products(inner, up + first * rank, rank)
-            sums = (sums[0] + offsets, sums[1] + offsets, sums[2] + offsets, sums[3] + offsets)
-        store_part(targets[0] + first, sums[0], left)
-        store_part(targets[1] + first, sums[1], left)
-        store_part(targets[2] + first, sums[2], left)
-        store_part(targets[3] + first, sums[3], left)
+        offsets = load_part(bias + first, left) if biased else splat(-0.0)
+        sums = _products(inner, up + first * rank, rank)
+        for row in range(count):
+            prefetch_to_write(targets[row] + min(first + _WRITE_AHEAD, columns - 1))
+            store_part(targets[row] + first, sums[row] + offsets if rank else offsets, left)
