@@ -130,7 +130,9 @@ def stage_update(
             named = in_spec_names(weights, spec)
             if any(".lora_" in name for name in named):
                 raise CheckpointError("it holds an adapter's tensors; load the adapter, or give the PEFT model itself")
-            if subset and named:
+            if not named:
+                raise CheckpointError("there are no tensors")
+            if subset:
                 shapes = {name: shape for name, shape in shapes.items() if name in named}
             checked = Checked(named, shapes, spec.forms, dtype)
             copy = copy and weights is source  # A trainer may go on changing its own tensors.

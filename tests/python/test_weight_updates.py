@@ -76,6 +76,8 @@ def test_a_subset_equals_a_full_update(llm):
     llm.update_weights(old)
     with pytest.raises(InvalidRequestError, match="missing"):
         llm.update_weights(some)
+    with pytest.raises(InvalidRequestError, match="no tensors"):
+        llm.update_weights({}, subset=True)
     with pytest.raises(InvalidRequestError, match="no place"):
         llm.update_weights(some | {"model.layers.9.mlp.up_proj.weight": torch.ones(1)}, subset=True)
     assert scores(llm).tobytes() != wanted[0]
