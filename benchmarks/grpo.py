@@ -1,7 +1,8 @@
 """TRL's own generation against `logitd.trl`, in a real `GRPOTrainer`.
 
-    python benchmarks/grpo.py lora|full bf16|float32
+    python benchmarks/grpo.py lora|full autocast|float32|bfloat16
 
+The second argument is the trainer's precision. TRL's default is float32 weights under bfloat16 autocast.
 Each rollout is 4 prompts with 8 samples of up to 64 tokens. logitd's time includes taking the trainer's weights.
 The two take turns, and each figure is the median of three runs after a first one.
 """
@@ -26,10 +27,12 @@ def reward(completions, **_):
     return [0.0] * len(completions)
 
 
-def main(kind="lora", precision="bf16"):
+def main(kind="lora", precision="autocast"):
     constants.HF_HUB_DISABLE_TELEMETRY = True
     prompts = [[{"role": "user", "content": f"Write a story about {topic}."}] for topic in TOPICS]
-    settings = {"num_generations": SAMPLES, "max_completion_length": 64, "use_cpu": True, "bf16": precision == "bf16"}
+    settings = {"num_generations": SAMPLES, "max_completion_length": 64, "use_cpu": True}
+    weights = "bfloat16" if precision == "bfloat16" else "float32"
+    settings |= {"bf16": precision == "autocast", "model_init_kwargs": {"dtype": weights}}
     with tempfile.TemporaryDirectory() as folder:
         trainer = GRPOTrainer(
             MODEL,

@@ -126,8 +126,8 @@ class _Local(LLM):
         autocast = _AUTOCAST_TYPES.get(accelerator.mixed_precision)
         exact = model.dtype == torch.float32 and not is_peft_model(model) and not flags.get("quantization")
         dtype = autocast or ("float32" if exact else "auto")
-        defaults = {"model": model.name_or_path, "device": str(accelerator.device), "dtype": dtype}
-        super().__init__(**defaults | {"gpu_memory_utilization": _CARD_SHARE} | flags)
+        place: dict[str, Any] = {"device": str(accelerator.device), "gpu_memory_utilization": _CARD_SHARE}
+        super().__init__(**place | {"model": model.name_or_path, "dtype": dtype} | flags)
         self._rounds_like_trainer = bool(autocast) and not flags.get("quantization")
 
     def update_weights(self, weights: Any, **options: Any) -> None:
