@@ -34,6 +34,7 @@ class Room(NamedTuple):
 
 class Runner:
     state_bytes = 0  # Of all recurrent layers, for one position of one sequence.
+    _tables = 1  # That have an int32 for each position of each seat.
 
     def __init__(self, backend: Backend, model: Decoder, *, seats: int, max_rows: int) -> None:
         self.backend = backend
@@ -57,8 +58,9 @@ class Runner:
         return 0
 
     def slots_in(self, memory: int, draft: "Runner | None") -> int:
-        """How many slots fit in this many bytes, with the table that lists them and a draft model's share."""
-        slot, column = self.slot_bytes + (draft.slot_bytes if draft else 0), (8 if draft else 4) * self._seats
+        """How many slots fit in this many bytes, with the tables that list them and a draft model's share."""
+        slot = self.slot_bytes + (draft.slot_bytes if draft else 0)
+        column = 4 * self._seats * (self._tables + bool(draft))
         return max(memory // (slot + column), (memory - column * self.model.max_model_len) // slot)
 
     def allocate(self, room: Room) -> None:
@@ -95,7 +97,11 @@ class Runner:
 
     def regain_cache(self) -> None:
         if self._released_room:
-            self.allocate(self._released_room)
+            try:
+                self.allocate(self._released_room)
+            except (MemoryError, torch.OutOfMemoryError):
+                self.allocate(Room(0))  # The part that did fit would stand in the way of the next try.
+                raise
             self._released_room = None
 
     def release_weights(self, *, keep: bool) -> None:

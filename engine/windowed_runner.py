@@ -22,6 +22,8 @@ class Division(NamedTuple):
 
 
 class WindowedRunner(RepeatingRunner):
+    _tables = 2
+
     def __init__(self, backend: Backend, model: Decoder, *, seats: int, max_rows: int) -> None:
         self.window = max(layer.window for layer in model.attention)
         super().__init__(backend, model, seats=seats, max_rows=max_rows)

@@ -86,6 +86,25 @@ def test_without_room_for_the_weights_the_model_stays_awake(monkeypatch):
         assert bits(driver) == wanted
 
 
+def test_a_wake_that_finds_too_little_memory_holds_none_and_can_be_repeated(monkeypatch):
+    with Driver(tiny_model(vocab_size=V), **SMALL) as driver:
+        wanted, runner = bits(driver), driver.engine._runner
+        driver.engine.sleep(1).result()
+        empty = runner.backend.empty
+
+        def nearly_full(*shape, **options):
+            if shape == (SMALL["kv_cache_tokens"] + 1, runner.model.hidden_size):  # The keys and values did fit.
+                raise MemoryError
+            return empty(*shape, **options)
+
+        with monkeypatch.context() as patch, pytest.raises(UnavailableError, match="too little free memory"):
+            patch.setattr(runner.backend, "empty", nearly_full)
+            driver.engine.wake_up().result()
+        assert sum(cache.nbytes for cache in runner._caches) <= runner.slot_bytes
+        driver.engine.wake_up().result()
+        assert bits(driver) == wanted
+
+
 def test_sleep_gives_the_memory_back():
     shape = {"hidden_size": 512, "intermediate_size": 4096, "num_hidden_layers": 4, "num_key_value_heads": 4}
     model = tiny_model(vocab_size=V, **shape)
