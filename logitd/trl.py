@@ -1,7 +1,6 @@
 """Rollouts for TRL's `GRPOTrainer`, from this process or from a server. The sampler follows the trainer's weights."""
 
 import json
-import os
 import tempfile
 import warnings
 from collections.abc import Sequence
@@ -19,6 +18,7 @@ from logitd.errors import InvalidRequestError, LogitdError, StartupError
 from logitd.frontend.params import SamplingParams
 from logitd.llm import LLM
 from logitd.packed import unpack
+from logitd.settings import keys_in_environment
 
 ADAPTER_NAME = "trl"
 _CARD_SHARE = 0.3  # The trainer needs the rest.
@@ -143,7 +143,7 @@ class _Local(LLM):
 
 class _Remote:
     def __init__(self, url: str, api_key: str | None) -> None:
-        key = api_key or os.environ.get("LOGITD_API_KEY", "").replace(",", " ").strip().partition(" ")[0]
+        key = api_key or next(iter(keys_in_environment()), "")
         self._http = httpx.Client(
             base_url=url.rstrip("/").removesuffix("/v1"),
             headers={"authorization": f"Bearer {key}"} if key else {},
