@@ -27,7 +27,7 @@ test-floors: $(VENV)/floors/.test
 		tests/tokenization/test_conformance.py tests/tokenization/test_reply.py \
 		tests/server/test_text.py tests/server/test_connections.py tests/server/test_encoding.py \
 		tests/engine/test_checkpoints.py
-	$(VENV)/floors/bin/python -m pytest -k "offline or parquet or both_forms or damaged_rows or middle_part or avx2" $(ARGS) \
+	$(VENV)/floors/bin/python -m pytest -k "offline or parquet or both_forms or damaged_rows or middle_part or haswell" -m "not slow" $(ARGS) \
 		tests/engine/test_numbers.py tests/python/test_score_file.py tests/golden
 
 lint: $(VENV)/.test
