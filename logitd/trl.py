@@ -6,12 +6,13 @@ import warnings
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import groupby
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any, NamedTuple, Protocol
 
 import httpx
 import torch
 from safetensors.torch import save_file
+from torch import Tensor
 
 from logitd.engine.models.peft import is_peft_model, tensors_of
 from logitd.errors import InvalidRequestError, LogitdError, StartupError
@@ -24,7 +25,7 @@ ADAPTER_NAME = "trl"
 _CARD_SHARE = 0.3  # The trainer needs the rest.
 _CONNECTIONS = 256
 _CONNECT_SECONDS = 30
-_AUTOCAST_TYPES = {"bf16": "bfloat16", "fp16": "float16"}
+_AUTOCAST_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class _Sample(NamedTuple):
@@ -33,7 +34,7 @@ class _Sample(NamedTuple):
 
 
 class _Sampler(Protocol):
-    def update_weights(self, model: Any, /, *, weight_version: int) -> None: ...
+    def update_weights(self, tensors: dict[str, Tensor], /, *, weight_version: int) -> None: ...
     def load_lora_adapter(self, name: str, model: Any, *, weight_version: int) -> None: ...
     def sample(self, prompts: Sequence[list[int]], params: Sequence[SamplingParams]) -> list[_Sample]: ...
     def sleep(self) -> None: ...
@@ -61,13 +62,14 @@ class Rollouts:
         prompt_ids, images = trainer._tokenize_prompts(prompts)
         _check(trainer, images)
         model, accelerator = trainer.accelerator.unwrap_model(trainer.model), trainer.accelerator
-        sampler = self._sampler = self._sampler or _Local(model, accelerator, self._flags)
+        dtype = _AUTOCAST_TYPES.get(accelerator.mixed_precision, model.dtype)  # Of the trainer's own passes.
+        sampler = self._sampler = self._sampler or _Local(model, accelerator.device, dtype, self._flags)
         # All of a trainer's processes share a server, and only the first changes it.
         in_charge = accelerator.is_main_process or not self._is_shared
         if in_charge and self._sleeps:
             sampler.wake_up()
         if in_charge:
-            self._follow(sampler, model, trainer.state)
+            self._follow(sampler, model, dtype, trainer.state)
         accelerator.wait_for_everyone()
 
         # TRL repeats each prompt once per sample. Its seed decides ours, so a run can be repeated.
@@ -88,14 +90,21 @@ class Rollouts:
         if self._sampler:
             self._sampler.close()
 
-    def _follow(self, sampler: _Sampler, model: Any, state: Any) -> None:
+    def _follow(self, sampler: _Sampler, model: Any, dtype: torch.dtype, state: Any) -> None:
         if self._synced and self._synced[0] is state and self._synced[1] == state.global_step:
             return
         if is_peft_model(model):
             sampler.load_lora_adapter(ADAPTER_NAME, model, weight_version=state.global_step)
         else:
-            sampler.update_weights(model, weight_version=state.global_step)
+            sampler.update_weights(_weights_as_used(model, dtype), weight_version=state.global_step)
         self._synced = state, state.global_step
+
+
+def _weights_as_used(model: Any, dtype: torch.dtype) -> dict[str, Tensor]:
+    """Autocast rounds most of a small step off the matrices. A sampler that kept it would run ahead of the policy."""
+    # A state dict holds a tied head twice, which safetensors refuses.
+    distinct = {id(tensor): (name, tensor) for name, tensor in reversed(model.state_dict(keep_vars=True).items())}
+    return {name: one.detach().to("cpu", dtype if one.ndim > 1 else one.dtype) for name, one in distinct.values()}
 
 
 def _check(trainer: Any, images: object) -> None:
@@ -120,15 +129,17 @@ def _sampling_fields(trainer: Any) -> dict[str, Any]:
 
 
 class _Local(LLM):
-    def __init__(self, model: Any, accelerator: Any, flags: dict[str, Any]) -> None:
-        # Weights get the precision of the trainer's own passes: with less, most of a small step would be rounded away.
-        # An adapter is kept apart from them.
-        autocast = _AUTOCAST_TYPES.get(accelerator.mixed_precision)
-        exact = model.dtype == torch.float32 and not is_peft_model(model) and not flags.get("quantization")
-        dtype = autocast or ("float32" if exact else "auto")
-        place: dict[str, Any] = {"device": str(accelerator.device), "gpu_memory_utilization": _CARD_SHARE}
-        super().__init__(**place | {"model": model.name_or_path, "dtype": dtype} | flags)
-        self._rounds_like_trainer = bool(autocast) and not flags.get("quantization")
+    def __init__(self, model: Any, device: torch.device, dtype: torch.dtype, flags: dict[str, Any]) -> None:
+        # With less precision than the trainer's, small steps would be rounded away. An adapter is kept apart.
+        may_round = dtype == torch.float32 and (is_peft_model(model) or flags.get("quantization"))
+        defaults: dict[str, Any] = {
+            "model": model.name_or_path,
+            "device": str(device),
+            "dtype": "auto" if may_round else str(dtype).removeprefix("torch."),
+            "gpu_memory_utilization": _CARD_SHARE,
+        }
+        super().__init__(**defaults | flags)
+        self._rounds_like_trainer = dtype != torch.float32 and not flags.get("quantization")
 
     def update_weights(self, weights: Any, **options: Any) -> None:
         with warnings.catch_warnings():
@@ -151,12 +162,11 @@ class _Remote:
             limits=httpx.Limits(max_connections=None),
         )
 
-    def update_weights(self, model: Any, *, weight_version: int) -> None:
-        # A state dict would hold a tied head twice, which safetensors refuses.
-        distinct = {id(tensor): (name, tensor) for name, tensor in reversed(model.state_dict(keep_vars=True).items())}
-        self._upload("/update_weights", dict(distinct.values()), weight_version=weight_version)
+    def update_weights(self, tensors: dict[str, Tensor], *, weight_version: int) -> None:
+        self._upload("/update_weights", tensors, weight_version=weight_version)
 
     def load_lora_adapter(self, name: str, model: Any, *, weight_version: int) -> None:
+        self._check_base(model.name_or_path)
         config, tensors = tensors_of(model)
         # The tensors name their modules, and a long list would not fit a URL.
         brief = json.dumps({option: value for option, value in config.items() if option != "target_modules"})
@@ -166,7 +176,7 @@ class _Remote:
     def sample(self, prompts: Sequence[list[int]], params: Sequence[SamplingParams]) -> list[_Sample]:
         def choices(ids: list[int], own: SamplingParams) -> Any:
             body = {"token_ids": ids, "sampling_params": own.model_dump(exclude_unset=True, exclude={"model"})}
-            return self._post("/inference/v1/generate", json=body | {"model": own.model})["choices"]
+            return self._send("POST", "/inference/v1/generate", json=body | {"model": own.model})["choices"]
 
         with ThreadPoolExecutor(_CONNECTIONS) as pool:
             found = [choice for group in pool.map(choices, prompts, params) for choice in group]
@@ -175,25 +185,35 @@ class _Remote:
         return [_Sample(choice["token_ids"], unpack(choice["logprobs"])["logprobs"].tolist()) for choice in found]
 
     def sleep(self) -> None:
-        self._post("/sleep")
+        self._send("POST", "/sleep")
 
     def wake_up(self) -> None:
-        self._post("/wake_up")
+        self._send("POST", "/wake_up")
 
     def close(self) -> None:
         self._http.close()
+
+    def _check_base(self, trained: str) -> None:
+        """An adapter fits any base of the same widths. Only a name's last part counts, since folders differ."""
+        bases = [entry for entry in self._send("GET", "/v1/models")["data"] if not entry["parent"]]
+        names = {PurePath(entry[key]).name.casefold() for entry in bases for key in ("id", "root")}
+        if PurePath(trained).name.casefold() not in names:
+            raise LogitdError(
+                f"the trainer's base is {trained}, and the server's is {bases[0]['root']}. "
+                f"If those are the same model, start the server with --served-model-name {trained}"
+            )
 
     def _upload(self, path: str, tensors: Any, **fields: Any) -> None:
         with tempfile.TemporaryDirectory() as folder:
             plain = {name.replace("_orig_mod.", ""): tensor.detach().contiguous() for name, tensor in tensors.items()}
             save_file(plain, file := Path(folder, "weights.safetensors"))
             with file.open("rb") as content:
-                self._post(path, params=fields, content=content)
+                self._send("POST", path, params=fields, content=content)
 
-    def _post(self, path: str, **request: Any) -> Any:
+    def _send(self, method: str, path: str, **request: Any) -> Any:
         address = self._http.base_url.copy_with(userinfo=b"")
         try:
-            reply = self._http.post(path, **request)
+            reply = self._http.request(method, path, **request)
         except httpx.HTTPError as error:
             raise LogitdError(f"no answer from {address}: {error}") from None
         if not reply.is_success:

@@ -83,22 +83,24 @@ def test_each_rollout_comes_from_the_trainers_current_weights_and_own_ids(reques
 
 
 @pytest.mark.filterwarnings("error:.*lost in rounding")
-@pytest.mark.parametrize("learning_rate", [1e-2, 1e-7])
-def test_under_autocast_it_samples_in_16_bits_and_is_closer_to_the_weights_than_the_trainer(tmp_path, learning_rate):
+@pytest.mark.parametrize("learning_rate", [1e-4, 1e-7])
+def test_under_autocast_it_samples_from_the_rounded_weights_that_the_trainer_uses(tmp_path, learning_rate):
     rollouts, errors = Rollouts(max_model_len=128), []
 
     @torch.no_grad()
     def checked(prompts, trainer):
-        rollout, exact = rollouts(prompts, trainer), copy.deepcopy(reference_model(model()))
-        exact.load_state_dict(trainer.model.state_dict())
-        wanted = new_logprobs(exact, rollout)
-        errors.append(np.abs([np.concatenate(rollout["logprobs"]), new_logprobs(trainer.model, rollout)] - wanted))
+        rollout, plain = rollouts(prompts, trainer), copy.deepcopy(reference_model(model()))
+        plain.load_state_dict(trainer.model.state_dict())
+        unrounded = new_logprobs(plain, rollout)
+        for matrix in (weight for weight in plain.parameters() if weight.ndim == 2):
+            matrix.copy_(matrix.bfloat16())
+        errors.append(np.abs(np.concatenate(rollout["logprobs"]) - [new_logprobs(plain, rollout), unrounded]))
         return rollout
 
     new_trainer(tmp_path, checked, bf16=True, learning_rate=learning_rate).train()
     rollouts.close()
-    served, own = np.concatenate(errors, axis=1).mean(axis=1)
-    assert len(errors) == 3 and 1e-5 < served < own / 4
+    from_rounded, from_unrounded = np.concatenate(errors, axis=1).mean(axis=1)
+    assert len(errors) == 3 and from_rounded < from_unrounded / 4
 
 
 @pytest.mark.slow
@@ -106,6 +108,10 @@ def test_what_cannot_work_is_said(server, tmp_path):
     trainer = new_trainer(tmp_path, None)
     with pytest.raises(LogitdError, match="401"):
         Rollouts(server.url, api_key="wrong")(PROMPTS, trainer)
+    adapted = new_trainer(tmp_path, None, lora=True)
+    adapted.model.get_base_model().name_or_path = "some/other-model"
+    with pytest.raises(LogitdError, match="base is some/other-model"):
+        Rollouts(server.url, api_key=server.key)(PROMPTS, adapted)
     trainer.use_vllm = True
     with pytest.raises(InvalidRequestError, match="use_vllm"):
         Rollouts()(PROMPTS, trainer)
