@@ -148,8 +148,10 @@ def _evaluate(arguments: Arguments, harness_flags: list[str]) -> int:
 
 def _process_file(arguments: Arguments) -> int:
     settings = _read(_FILE_COMMANDS[arguments["command"]][0], arguments)
-    compares = isinstance(settings, CompareSettings)
-    choices = _pair(arguments, settings) if compares else [_choice(arguments, settings, settings.url)]
+    if isinstance(settings, CompareSettings):
+        choices = _pair(arguments, settings)
+    else:
+        choices = [_choice(arguments, settings, settings.url)]
     from logitd.batch.run import run_command
 
     if not (workers := getattr(settings, "ray_workers", None)):
@@ -161,10 +163,10 @@ def _process_file(arguments: Arguments) -> int:
     return run_command(settings, choices, partial(score_on_ray, workers))
 
 
-def _pair(arguments: Arguments, settings: FileSettings) -> list[ModelChoice]:
+def _pair(arguments: Arguments, settings: CompareSettings) -> list[ModelChoice]:
     """--url stands for A. The flags that name no side go to the models that this process loads."""
     sides = []
-    for side, url in zip(_SIDES, (settings.url, None), strict=True):
+    for side, url in zip(_SIDES, (settings.url, settings.b_url), strict=True):
         own = {name[2:]: value for name, value in arguments.items() if name.startswith(f"{side}_")}
         sides.append((own, own.pop("model") if own["model"].startswith(("http://", "https://")) else url))
     local = sum(not url for _, url in sides)

@@ -82,4 +82,5 @@ class PerplexitySettings(DocumentSettings):
 class CompareSettings(DocumentSettings):
     default_name = ".compared.jsonl"
 
+    b_url: str | None = Field(default=None, description="as --url is for A; B is then a name on that server")
     html: Path | None = Field(default=None, description="also write a page that shows where the two differ most")

@@ -58,6 +58,17 @@ def test_either_side_of_a_comparison_may_be_a_server(run, server, tmp_path):
     assert served == local
 
 
+def test_two_adapters_of_one_server_are_compared(run, server):
+    folders = {name: saved(peft_model(model_with_bos(), seed=seed)) for seed, name in enumerate(("early", "late"))}
+    for name, folder in folders.items():
+        server.post("/v1/load_lora_adapter", lora_name=name, lora_path=str(folder))
+    served = run(["compare", *folders], ROWS, "--url", server.url, "--b-url", server.url)
+    local = run(["compare", *folders.values()], ROWS)
+    for row in (*served, *local):
+        del row["digest"]  # It covers the models' names.
+    assert served == local and served[0]["kl"] > 0
+
+
 def test_mistakes_leave_no_output(refusal, server, no_model):
     command = ["perplexity", "--url", server.url]
     assert "LOGITD_API_KEY" in refusal(command, ROWS, "--api-key", "wrong")

@@ -31,18 +31,24 @@ class ModelChoice:
             for name in self._flags()
             if name in DECISIVE | DECISIVE_IF_SET
         )
-        return self.url.rpartition("@")[2] if self.url else " ".join([self.config.model, *flags])
+        if not self.url:
+            return " ".join([self.config.model, *flags])
+        address = self.url.rpartition("@")[2]
+        return f"{self._name} at {address}" if self._name else address
 
     def open(self, *, forgets: bool) -> Model:
         # Each import is slow, and a mistake in the input need not wait for either.
         if self.url:
             from logitd.batch.models.remote import RemoteModel
 
-            named = "model" in self.config.model_fields_set
-            return RemoteModel(self.url, self.api_key, self.config.model if named else None)
+            return RemoteModel(self.url, self.api_key, self._name)
         from logitd.batch.models.local import LocalModel
 
         return LocalModel(self.config, self.limits, forgets=forgets)
+
+    @property
+    def _name(self) -> str | None:
+        return self.config.model if "model" in self.config.model_fields_set else None
 
     def _flags(self) -> list[str]:
         return sorted(self.config.model_fields_set - {"model"})
