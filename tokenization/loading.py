@@ -173,5 +173,5 @@ def _consult_class(folder: Path, loaded: LoadedTokenizer) -> None:
     if usual_ids != [*loaded.start_ids, *loaded.backend.encode(_SAMPLE).ids, *loaded.end_ids]:
         logger.warning(
             "transformers' AutoTokenizer gives some texts other ids than this model's tokenizer files do. "
-            "logitd follows the files, so compare by ids."
+            "logitd follows the files, so to compare results, give transformers the ids from /tokenize."
         )

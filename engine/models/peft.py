@@ -102,10 +102,12 @@ def stage_adapter(source: AdapterSource, spec: Spec) -> StagedAdapter:
     _check_options(config)
     tensors = Safetensors(source, WEIGHTS_FILE) if isinstance(source, Path) else source.tensors
     parts, pairs, digest = _adaptable_parts(spec), {}, xxh3_128()
+    base = str(config.get("base_model_name_or_path") or "")
+    about_base = f"; it was trained on {base:.200}" if base else ""
     for module, names in sorted(_by_module(tensors).items()):
         name = spec_name(f"{module}.weight", spec).removesuffix(".weight")
         if name not in parts:
-            raise CheckpointError(f"{module} is not a linear module of this model that can take an adapter")
+            raise CheckpointError(f"{module} is not a linear module of this model that can take an adapter{about_base}")
         if not _is_targeted(config.get("target_modules"), module):
             raise CheckpointError(f"it has tensors for {module}, which its target_modules leave out")
         if name in pairs:
@@ -115,14 +117,14 @@ def stage_adapter(source: AdapterSource, spec: Spec) -> StagedAdapter:
         if not rank or down.shape != (rank, part.inputs) or up.shape != (part.outputs, rank):
             raise CheckpointError(
                 f"{module} has factors of shapes {down.shape} and {up.shape}, "
-                f"where the model needs (r, {part.inputs}) and ({part.outputs}, r)"
+                f"where the model needs (r, {part.inputs}) and ({part.outputs}, r){about_base}"
             )
         pair = pairs[name] = Pair(down, up, _scale(config, module, rank))
         for piece in (repr((name, rank, pair.scale)).encode(), down.data, up.data):
             digest.update(piece)
     if not pairs:
         raise CheckpointError("there are no LoRA tensors")
-    return StagedAdapter(pairs, digest.hexdigest(), str(config.get("base_model_name_or_path") or ""))
+    return StagedAdapter(pairs, digest.hexdigest(), base)
 
 
 def _check_options(config: Mapping[str, Any]) -> None:

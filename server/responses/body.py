@@ -67,6 +67,8 @@ class ResponsesBody(OpenAIBody, GenerationParams, ChatOptions):
         if stateful := next((name for name in _STATEFUL if getattr(self, name, None)), None):
             raise InvalidRequestError(f"{stateful} {NO_STATE}", stateful)
         self.refuse_extra({"logprobs": None}, f'is spelt "include": ["{_LOGPROBS}"] on this route')
+        if any("logprob" in entry and entry != _LOGPROBS for entry in self.include):
+            raise InvalidRequestError(f'in include, logprobs are spelt "{_LOGPROBS}"', "include")
         for name, spelling in _CHAT_SPELLINGS.items():
             if getattr(self, name) is not None:
                 raise InvalidRequestError(f"{name} is spelt {spelling} on this route", name)

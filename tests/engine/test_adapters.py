@@ -210,6 +210,12 @@ def test_an_adapter_for_another_base_is_served_with_a_warning(driver, good_folde
         assert ("was trained on" in caplog.text) == warns
 
 
+@pytest.mark.parametrize("other", [lambda: tiny_family("gpt_neox"), lambda: small_llama(intermediate_size=40)])
+def test_an_adapter_that_does_not_fit_names_its_own_base(driver, other):
+    with pytest.raises(InvalidRequestError, match=f"trained on {other()}"):
+        load(driver, "other", peft_model(other()))
+
+
 @pytest.fixture(scope="module")
 def good_folder():
     return saved(peft_model(small_llama()))

@@ -294,6 +294,7 @@ REFUSED = [
     ("prompt_cache_options", {"prompt_cache_options": {"prewarm": True}}),
     *((name, {name: value}) for name, value in [("prompt", {"id": "pmpt_1"}), ("moderation", {"model": "a"})]),
     *((name, {name: 2}) for name in ("n", "max_tokens", "max_completion_tokens", "prompt_logprobs", "logprobs")),
+    ("include", {"include": ["logprobs"]}),
     ("response_format", {"response_format": {"type": "json_object"}}),
     ("logprobs_format", {"logprobs_format": "base64"}),
 ]
