@@ -48,6 +48,7 @@ Action = Callable[[], object]
 Deliver = Callable[[list[Update]], None]
 
 _POLL_SECONDS = 0.0005  # While every sequence waits for its grammar.
+_IDLE_SECONDS = 0.02  # A shorter gap is only a client between two calls.
 
 
 class Engine:
@@ -324,7 +325,7 @@ class Engine:
         if self._when_quiet and (quiet or self._when_quiet[0][1].cancelled()):
             self._answer(*self._when_quiet.popleft())
         elif quiet:
-            self._inbox.get()()
+            self._next_action()()
         while not (self._inbox.empty() or self._stopped):
             self._inbox.get()()
         self._group.check()
@@ -338,6 +339,16 @@ class Engine:
         if not (stepped or self._stands_still) and self._scheduler.requests:
             with suppress(Empty):
                 self._inbox.get(timeout=_POLL_SECONDS)()
+
+    def _next_action(self) -> Action:
+        """Wait for one. Idle time goes to the page faults that later requests would wait for."""
+        if self._runner.backend.lazy_memory:
+            with suppress(Empty):
+                return self._inbox.get(timeout=_IDLE_SECONDS)
+            used = self._stats.held_slots + self._stats.cached_slots
+            while self._inbox.empty() and self._runner.populate_ahead(used):
+                pass
+        return self._inbox.get()
 
     def _admit(self) -> None:
         if not (self._paused or self._when_quiet):

@@ -17,11 +17,14 @@ from logitd.engine.head import Head
 from logitd.engine.key_offsets import with_key_offsets
 from logitd.engine.models.decoder import Decoder, Memory
 from logitd.engine.models.peft import Pair
+from logitd.engine.sizes import ceildiv
 from logitd.engine.stash import Stash
 from logitd.engine.step import NO_PLACES, Ints, Places, Step, StepResult
 
 # The rows of the input buffer, in the order of `Batch`'s fields.
 TOKEN, POSITION, SLOT, SEAT, TILE_START, TILE_SIZE = range(6)
+# Of the cache's memory. A virtual machine's first touch of it can take a tenth as long as the tokens that fill it.
+_READY_SLOTS, _READY_BYTES, _BYTES_AT_ONCE = 8192, 256 << 20, 1 << 20
 
 
 class Room(NamedTuple):
@@ -66,7 +69,7 @@ class Runner:
     def allocate(self, room: Room) -> None:
         """Make the caches, with the padding slot besides. Final hidden states are kept too: they answer any later k."""
         backend, model, slots = self.backend, self.model, room.slots
-        self._room = room
+        self._room, self._populated = room, 0
         self._replays: dict[tuple[int, bool], Callable[[], object]] = {}  # By bucket, and whether adapters take part.
         self._slot_adapters = np.zeros(slots + 1, np.int32)
         self._caches = backend.new_caches(slots + 1, model.attention, windowed=room.berths and room.berths + 1)
@@ -76,6 +79,15 @@ class Runner:
         self._slot_table = backend.empty(self._seats, longest, dtype=torch.int32)
         self._tokens = backend.empty(slots + 1, dtype=torch.int32).zero_()  # Only the device knows the last draws.
         self.head.attach(self._hidden_cache, History(self._tokens, self._slot_table))
+
+    def populate_ahead(self, used_slots: int) -> bool:
+        """Take a little of the memory that the next slots will need. Return False once enough is ready."""
+        start = max(self._populated, used_slots)  # The lowest slots are used first.
+        goal = min(used_slots + min(_READY_SLOTS, _READY_BYTES // self.slot_bytes), self._room.slots)
+        if start < goal:
+            self._populated = start + ceildiv(_BYTES_AT_ONCE, self.slot_bytes)
+            self.backend.populate([*self._caches, self._hidden_cache[None]], slice(start, self._populated))
+        return start < goal
 
     def load_adapter(self, index: int, pairs: Mapping[str, Pair]) -> None:
         self._change_adapters(partial(self.model.adapters.load, index, pairs))

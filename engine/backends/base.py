@@ -66,6 +66,7 @@ class Backend(ABC):
     replaying = (
         True  # Otherwise captured steps issue their operations again, on a back end that can record them wrongly.
     )
+    lazy_memory = False  # The system provides each page at its first use, unless `populate` has asked for it.
     default_cache_share = 1.0  # Of `cache_budget`.
     default_batched_tokens = 1024
     default_sequences = 256
@@ -154,6 +155,9 @@ class Backend(ABC):
 
     def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)
+
+    def populate(self, caches: list[Tensor], slots: slice) -> None:  # noqa: B027
+        """Take the memory of those slots now. No value changes."""
 
     def release(self, tensors: list[Tensor]) -> Callable[[], object]:
         """Give their memory back, and return a call that takes it again. Values and captured steps are lost."""

@@ -47,6 +47,7 @@ _LOADED_AT_ONCE = 1 << 20  # Weights. Their float32 copy stays in the processor'
 class CpuBackend(Backend):
     """Either 16-bit `dtype` means 16-bit whole numbers, rounded once from the checkpoint's own values."""
 
+    lazy_memory = True
     default_cache_share = 0.25
     adapter_tile_rows = low_rank.TILE_ROWS
 
@@ -117,6 +118,9 @@ class CpuBackend(Backend):
         return torch.empty(math.prod(shape) + PANEL, dtype=torch.int32 if self._integers else torch.float32)[
             :-PANEL
         ].view(shape)
+
+    def populate(self, caches: list[Tensor], slots: slice) -> None:
+        pages.populate(run for cache in caches for run in cache[:, slots] if len(run))
 
     def release(self, tensors: list[Tensor]) -> Callable[[], object]:
         pages.discard(tensors)

@@ -1,4 +1,4 @@
-"""Gives memory back to the system, and keeps its addresses."""
+"""Takes memory from the system, or gives it back, at addresses that stay."""
 
 import ctypes
 import mmap
@@ -8,8 +8,16 @@ from torch import Tensor
 
 from logitd.engine.sizes import round_up
 
+_POPULATE_WRITE = 23  # From Linux 5.14. Elsewhere it is refused, and pages come as they are used.
 _madvise = ctypes.CDLL(None).madvise
 _madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+
+
+def populate(tensors: Iterable[Tensor]) -> None:
+    """Their values stay."""
+    for tensor in tensors:
+        offset = tensor.data_ptr() % mmap.PAGESIZE
+        _madvise(tensor.data_ptr() - offset, offset + tensor.nbytes, _POPULATE_WRITE)
 
 
 def discard(tensors: Iterable[Tensor]) -> None:
