@@ -1,6 +1,6 @@
 """Time any OpenAI-compatible server, by URL. Needs only httpx.
 
-    python benchmarks/workloads.py URL [NAME ...] [--runs 3] [--save FILE]
+    python benchmarks/workloads.py URL [NAME ...] [--runs 3] [--pause 0] [--save FILE]
 
 Without names it runs the ten reference workloads; `wider` names all the rest. Prompts are fresh random ids on
 every run, so nothing is cached beforehand. The clock stops at the last byte, and replies are checked after that.
@@ -152,6 +152,7 @@ async def main():
     parser.add_argument("url")
     parser.add_argument("names", nargs="*", default=list(REFERENCE), metavar="NAME", help=" ".join(workloads))
     parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--pause", type=float, default=0, help="seconds of quiet before each run")
     parser.add_argument("--unchecked", action="store_true", help="for llama.cpp, whose logprobs have another shape")
     parser.add_argument("--save", type=Path, help="write each workload's median seconds to this JSON file")
     args = parser.parse_args()
@@ -159,7 +160,10 @@ async def main():
     model, medians = httpx.get(f"{args.url}/v1/models", trust_env=False).json()["data"][0]["id"], {}
     for name in (each for given in args.names for each in (WIDER if given == "wider" else [given])):
         try:
-            times = [await run_once(args.url, model, workloads[name], not args.unchecked) for _ in range(args.runs)]
+            times = []
+            for _ in range(args.runs):
+                await asyncio.sleep(args.pause)
+                times.append(await run_once(args.url, model, workloads[name], not args.unchecked))
         except (AssertionError, KeyError, TypeError, httpx.HTTPError) as error:
             print(f"{name:15} failed: {error!r}", flush=True)
         else:
