@@ -5,6 +5,7 @@ import tempfile
 import warnings
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from itertools import groupby
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple, Protocol
@@ -14,7 +15,7 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from logitd.engine.models.peft import is_peft_model, tensors_of
+from logitd.engine.models.peft import base_weights_of, is_peft_model, tensors_of
 from logitd.errors import InvalidRequestError, LogitdError, StartupError
 from logitd.frontend.params import SamplingParams
 from logitd.llm import LLM
@@ -140,6 +141,10 @@ class _Local(LLM):
         }
         super().__init__(**defaults | flags)
         self._rounds_like_trainer = dtype != torch.float32 and not flags.get("quantization")
+        if is_peft_model(model) and "model" not in flags:
+            # The trainer's base may be another revision, or changed in memory. A quantised one cannot be taken.
+            with suppress(InvalidRequestError):
+                self.update_weights(base_weights_of(model))
 
     def update_weights(self, weights: Any, **options: Any) -> None:
         with warnings.catch_warnings():

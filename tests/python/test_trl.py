@@ -82,6 +82,15 @@ def test_each_rollout_comes_from_the_trainers_current_weights_and_own_ids(reques
     assert len(probes) == 3 and (probes[2] - probes[0]).abs().max() > 0.05  # Stale weights would have been noticed.
 
 
+def test_an_adapters_base_is_the_trainers_and_not_its_checkpoints(tmp_path):
+    trainer, rollouts = new_trainer(tmp_path, None, lora=True), Rollouts(max_model_len=128)
+    with torch.no_grad():
+        trainer.model.get_input_embeddings().weight.mul_(2)
+        rollout = rollouts(PROMPTS, trainer)
+        assert np.concatenate(rollout["logprobs"]) == pytest.approx(new_logprobs(trainer.model, rollout), abs=1e-3)
+    rollouts.close()
+
+
 @pytest.mark.filterwarnings("error:.*lost in rounding")
 @pytest.mark.parametrize("learning_rate", [1e-4, 1e-7])
 def test_under_autocast_it_samples_from_the_rounded_weights_that_the_trainer_uses(tmp_path, learning_rate):
